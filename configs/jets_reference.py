@@ -24,13 +24,13 @@ def get_config() -> ConfigDict:
     config.logging.tensorboard_every = 50
 
     study = config.study = default_settings()
-    study.simulate.update(jets=480_000, tagging_jets=90_000, seed=100)
-    study.update(budget=4.4e12, slices=7, decades=2.0, per_slice=4, repeats=2)
-    # Shorter runs fall off the law.
-    # About four passes over the jets, mirrored at random, are as good as fresh ones.
-    study.update(min_steps=250, max_jets=1_600_000, jets_per_parameter=15.0)
+    study.simulate.update(jets=360_000, tagging_jets=75_000, seed=100)
+    # For the same time, wide slices fix the law better than narrow ones with repeats.
+    study.update(budget=3.5e12, slices=7, decades=2.01, per_slice=6)
+    # Shorter runs fall off the law. The longest takes about five passes, mirrored at random.
+    study.update(min_steps=250, max_jets=1_600_000)
     study.evaluations = 15
-    study.tagging.update(models=10, jets=8192)
+    study.tagging.update(models=14, jets=8192)
     study.targets = (6e11, 1.3e12, 3e12, 7e12, 2.05e13)
     # The simulation's labels: 0 is top, 4 quark and 5 gluon.
     study.tagging.top.update(path="simulated/tagging", labels=((4, 5), (0,)))

@@ -18,12 +18,12 @@ def designed(**settings):
     return Design(load_config("jets_reference", overrides), stand_in=True)
 
 
-@pytest.mark.parametrize("budget", [4.4e12, 7.7e13, 1e15])
+@pytest.mark.parametrize("budget", [3.5e12, 7.7e13, 1e15])
 def test_the_grid_spends_most_of_its_budget_and_no_more(budget):
     design = designed(budget=budget, max_jets=10**10)
     runs = design.tuning() + design.ladder(design.first_rule)
     assert 0.55 * budget < sum(run.flops for run in runs) < 0.81 * budget
-    assert design.grid.budgets[-1] / design.grid.budgets[0] == pytest.approx(100)
+    assert design.grid.budgets[-1] / design.grid.budgets[0] == pytest.approx(102, abs=1)
     assert all(run.config.steps >= 250 for run in runs)
 
 
@@ -33,7 +33,7 @@ def test_the_reference_and_the_papers_study_reach_100_times_their_ladders(tmp_pa
         runs = pd.DataFrame(list_runs(load_config(name))["runs"])
         ladder, targets = (runs[runs.stage == stage] for stage in ("ladder", "targets"))
         assert len(targets) == 5 and targets.flops.max() >= 100 * ladder.flops.max()
-        assert ladder.flops.max() >= 0.99 * 10**decades * ladder.flops.min()
+        assert ladder.flops.max() >= 10**decades * ladder.flops.min()
     assert 130 <= len(ladder) <= 142 and ladder.flops.max() < 1e19 and ladder.tokens.max() < 1.06e9
     assert not list(tmp_path.iterdir())
 
