@@ -7,7 +7,7 @@ import numpy as np
 
 from fitting.laws import Floats
 from fitting.runs import in_range
-from foretrain.io import InputError
+from foretrain.io.errors import InputError, listing
 from foretrain.io.tables import Table, column_key
 
 _USUAL = {
@@ -47,8 +47,7 @@ def _option(role: str) -> str:
 
 
 def _some(columns: list[str]) -> str:
-    rest = f" and {len(columns) - 6} more" if len(columns) > 6 else ""
-    return ", ".join(map(repr, columns[:6])) + rest
+    return listing(map(repr, columns), 6)
 
 
 def _candidates(table: Table, role: str) -> list[str]:

@@ -1,6 +1,6 @@
 """Reasons to distrust a fit, in plain words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,17 +9,13 @@ from numpy.typing import NDArray
 from fitting.laws import Floats
 from fitting.runs import count_distinct
 from fitting.solver import Status
+from foretrain.io.errors import listing
 
 if TYPE_CHECKING:
     from fitting.fits import Fit
 
 _MISFIT = 0.03
 _MIN_DISTINCT = 4
-
-
-def some_of(names: Sequence[str], most: int = 8) -> str:
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
 
 
 def outliers(residuals: Floats) -> NDArray[np.intp]:
@@ -44,8 +40,8 @@ def _misfit(fit: "Fit") -> Iterator[str]:
     if len(worst):
         named = [f"{runs.names[i]} ({np.expm1(-residuals[i]):+.1%})" for i in worst]
         yield (
-            f"Outlying runs, with their loss against the law's: {some_of(named)}. Check whether "
-            "they diverged, were too short or were badly tuned."
+            f"Outlying runs, with their loss against the law's: {listing(named, 8)}. Check "
+            "whether they diverged, were too short or were badly tuned."
         )
 
 

@@ -24,12 +24,19 @@ _SIZE, _COMPUTE = "Parameters N", "Compute (FLOPs)"
 # Viridis without its palest end, which is lost on white.
 _SHADES = colors.ListedColormap(colormaps["viridis"](np.linspace(0, 0.88, 256)))
 _MOST_VECTOR_POINTS = 2000
-_BAND: dict[str, Any] = {"alpha": 0.18, "linewidth": 0}
+_STAR: dict[str, Any] = {"marker": "*", "s": 130, "color": "black", "zorder": 6}
+_CROSS: dict[str, Any] = {"marker": "x", "s": 30, "color": "black", "linewidths": 1.2, "zorder": 4}
+_CLOUD: dict[str, Any] = {"s": 5, "color": BLUE, "alpha": 0.3, "linewidths": 0, "rasterized": True}
 
 
 def _dots(axes: Axes, x: Floats, y: Floats, **style: Any) -> Any:
     style = {"s": 16, "linewidths": 0, "zorder": 3, **style}
     return axes.scatter(x, y, rasterized=len(x) > _MOST_VECTOR_POINTS, **style)
+
+
+def _band(axes: Axes, x: Floats, low: Floats, high: Floats, level: float, color: str) -> None:
+    label = f"{level:.0%} interval"
+    axes.fill_between(x, low, high, color=color, alpha=0.18, linewidth=0, label=label)
 
 
 def _label_plainly(axis: Any, values: Floats, text: Any = "{:g}".format) -> None:
@@ -104,14 +111,7 @@ class Figures:
             axes = figure.subplots()
             axes.set(xscale="log", yscale="log", xlabel=_COMPUTE, ylabel="Loss")
             axes.plot(flops, best.loss, color=ORANGE, zorder=4, label="Best size at each budget")
-            axes.fill_between(
-                flops,
-                best.low,
-                best.high,
-                color=ORANGE,
-                **_BAND,
-                label=f"{best.level:.0%} interval",
-            )
+            _band(axes, flops, best.low, best.high, best.level, ORANGE)
             shading = {"c": runs.params, "norm": colors.LogNorm(), "cmap": _SHADES}
             dots = _dots(axes, runs.flops, runs.loss, **shading, label="Runs")
             if len(marks["flops"]):
@@ -140,11 +140,9 @@ class Figures:
             axes = figure.subplots()
             axes.set(xscale="log", yscale="log", xlabel=_SIZE, ylabel="Loss")
             for budget, members in zip(budgets, groups, strict=True):
-                params, loss, shade = (
-                    runs.params[members],
-                    runs.loss[members],
-                    shades.to_rgba(budget),
-                )
+                params = runs.params[members]
+                loss = runs.loss[members]
+                shade = shades.to_rgba(budget)
                 product = budget / runs.flops_factor
                 if moved:
                     loss = fit.loss(params, product / params) / np.exp(fit.residuals[members])
@@ -161,27 +159,9 @@ class Figures:
             )
             if fit.isoflops is not None:
                 minima = np.array([(p.params, p.loss) for p in fit.isoflops.parabolas]).T
-                style: dict[str, Any] = {
-                    "marker": "x",
-                    "color": "black",
-                    "linewidths": 1.2,
-                    "s": 30,
-                    "zorder": 4,
-                }
-                _dots(
-                    axes,
-                    minima[0],
-                    minima[1],
-                    **style,
-                    label="Minimum of a parabola through the runs",
-                )
-            _dots(
-                axes,
-                np.empty(0),
-                np.empty(0),
-                color=GREY,
-                label="Runs" + ", moved to the nearest slice" * moved,
-            )
+                _dots(axes, *minima, **_CROSS, label="Minimum of a parabola through the runs")
+            label = "Runs, moved to the nearest slice" if moved else "Runs"
+            _dots(axes, np.empty(0), np.empty(0), color=GREY, label=label)
             _label_plainly(axes.xaxis, np.array(axes.get_xlim()), count)
             _label_plainly(axes.yaxis, np.array(axes.get_ylim()))
             figure.colorbar(shades, ax=axes, label=_COMPUTE)
@@ -228,14 +208,8 @@ class Figures:
             )
         pairs = list(itertools.combinations(free, 2))
         if {"A", "B", "E", "alpha", "beta"} == set(free):
-            pairs = [
-                ("alpha", "A"),
-                ("beta", "B"),
-                ("alpha", "beta"),
-                ("alpha", "E"),
-                ("beta", "E"),
-            ]
-            pairs.append(("params_exponent", "E"))
+            pairs = [("alpha", "A"), ("beta", "B"), ("alpha", "beta")]
+            pairs += [("alpha", "E"), ("beta", "E"), ("params_exponent", "E")]
         values = {**fit.law, **fit.derived}
         pairs = [pair for pair in pairs if set(pair) <= set(values)]
         samples = {name: draws[:_MOST_VECTOR_POINTS] for name, draws in fit.samples.items()}
@@ -249,15 +223,7 @@ class Figures:
         with new_figure(height=2.5 * rows) as figure:
             for index, pair in enumerate(pairs, start=1):
                 axes = figure.add_subplot(rows, 3, index)
-                axes.scatter(
-                    samples[pair[0]],
-                    samples[pair[1]],
-                    s=5,
-                    color=BLUE,
-                    alpha=0.3,
-                    linewidths=0,
-                    rasterized=True,
-                )
+                axes.scatter(samples[pair[0]], samples[pair[1]], **_CLOUD)
                 axes.plot(*(values[name] for name in pair), "+", color=ORANGE, ms=11, mew=2)
                 for name, which, axis in zip(pair, "xy", (axes.xaxis, axes.yaxis), strict=True):
                     axis.set_label_text(
@@ -314,14 +280,7 @@ class Figures:
             axes = figure.subplots()
             axes.set(xlabel="Loss", ylabel=literal(link.column))
             axes.plot(losses, curve.value, color=GREEN, label=f"Link ({link.form})")
-            axes.fill_between(
-                losses,
-                curve.low,
-                curve.high,
-                color=GREEN,
-                **_BAND,
-                label=f"{self.fit.level:.0%} interval",
-            )
+            _band(axes, losses, curve.low, curve.high, self.fit.level, GREEN)
             _dots(axes, link.losses, link.values, color=BLUE, label="Runs")
             if target is not None and len(marks["loss"]):
                 at = link.carry(marks["loss"], marks["low"], marks["high"], target.level)
@@ -333,9 +292,6 @@ class Figures:
                 _label_plainly(axes.yaxis, np.array(axes.get_ylim()))
             axes.legend()
         return figure
-
-
-_STAR: dict[str, Any] = {"marker": "*", "s": 130, "color": "black", "zorder": 6}
 
 
 def _marks(target: Plan | Prediction | None) -> dict[str, Floats]:

@@ -6,8 +6,10 @@ from fitting import summaries
 from fitting.fits import Fit
 from fitting.planning import Plan
 from fitting.predictions import Prediction
+from fitting.runs import IN_MEMORY
 from foretrain.io.pages import write_page
 from foretrain.io.paths import PathLike
+from foretrain.io.tables import DATAFRAME
 
 
 def write_report(
@@ -20,7 +22,7 @@ def write_report(
     if prediction is not None:
         answers.append(summaries.of_prediction(prediction))
         cautions += prediction.warnings
-    target = plan or prediction
+    target, source = plan or prediction, fit.runs.source
     if metric is None and target is not None and target.metric is not None:
         metric = target.metric.column
     write_page(
@@ -28,9 +30,7 @@ def write_report(
         "fitting",
         "fit.html",
         fit=fit,
-        name=pathlib.PurePath(fit.runs.source).name
-        if fit.runs.source[:4] != "The "
-        else "your runs",
+        name="your runs" if source in (IN_MEMORY, DATAFRAME) else pathlib.PurePath(source).name,
         target=target,
         metric=metric,
         answers=answers,

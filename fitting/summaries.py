@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from fitting.backtests import Backtest
-from fitting.diagnostics import some_of
 from fitting.fits import Fit
 from fitting.planning import Plan
 from fitting.predictions import Prediction
 from fitting.runs import Runs
 from fitting.solver import Status
+from foretrain.io.errors import listing
 
 _DERIVED_TITLES = {
     "A_at_pivot": "size term at the pivot",
@@ -56,7 +56,7 @@ def reading_notes(runs: Runs) -> list[str]:
     notes = list(runs.notes)
     for reason in dict.fromkeys(reason for _, reason in runs.left_out):
         names = [name for name, other in runs.left_out if other == reason]
-        notes.append(f"Left out, {reason} ({len(names):,}): {some_of(names, 20)}.")
+        notes.append(f"Left out, {reason} ({len(names):,}): {listing(names, 20)}.")
     return notes
 
 

@@ -20,7 +20,6 @@ from foretrain.training.sharding import make_mesh
 from foretrain.training.step import programs_for
 from foretrain.training.workers import worker_pool
 from launch import experiments
-from launch.experiments import is_absent
 
 __all__ = ["dry_run"]
 
@@ -79,11 +78,9 @@ def _compile(config: ConfigDict, count: int, accelerator: str) -> dict[str, Any]
 
 
 def _task(config: ConfigDict, notes: list[str]) -> training.Task:
-    package, config = (
-        experiments.network_package(config.network, "task"),
-        experiments.settled(config),
-    )
-    if is_absent(path := config.data.path):
+    package = experiments.network_package(config.network, "task")
+    config = experiments.settled(config)
+    if experiments.is_absent(path := config.data.path):
         task = package.stand_in_task(config)
         notes.append(f"There is no {path} here, so the batches are made up: {package.STAND_IN}.")
     else:

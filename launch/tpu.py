@@ -55,10 +55,8 @@ class Pod:
 
     def ssh(self, command: Sequence[str], setup: Sequence[str]) -> list[str]:
         # Naming the platforms makes a missing TPU an error, and not a slow run on the CPU.
-        variables, workers = (
-            f"{distributed.COORDINATOR}=tpu JAX_PLATFORMS=tpu,cpu",
-            ["--worker=all"],
-        )
+        variables = f"{distributed.COORDINATOR}=tpu JAX_PLATFORMS=tpu,cpu"
+        workers = ["--worker=all"]
         if not distributed.is_shared(command):
             variables, workers = "JAX_PLATFORMS=cpu", ["--worker=0"]
         elif self.accelerator:  # By default it starts 64 workers and waits for them to end.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io import paths
-from foretrain.io.errors import InputError, suggest
+from foretrain.io.errors import InputError, listing, suggest
 from neuneu_jax import protocol
 from neuneu_jax.baselines import curves, trained
 from neuneu_jax.checkpoints import SHIPPED, load
@@ -16,7 +16,6 @@ from neuneu_jax.forecaster import Forecaster
 from neuneu_jax.histories import SERIES
 from neuneu_jax.logs import Log, LogLike, read_log
 from neuneu_jax.protocol import Exam
-from neuneu_jax.wording import listing
 
 # Each gives a point (questions,) or quantiles (questions, 5), and NaN where it has no answer.
 BASELINES: dict[str, Callable[[Exam, Log | None], np.ndarray]] = {

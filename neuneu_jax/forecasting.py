@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io import InputError, paths
+from foretrain.io.errors import listing
+from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
 from neuneu_jax.checkpoints import SHIPPED, load
 from neuneu_jax.forecaster import Forecaster, Questions
@@ -16,7 +18,6 @@ from neuneu_jax.logs import Log, LogLike, read_log
 from neuneu_jax.logs.names import chance_level
 from neuneu_jax.logs.records import MAX_ROWS
 from neuneu_jax.logs.tabular import read_targets
-from neuneu_jax.wording import listing, step_text
 
 COLUMNS = ["q10", "q25", "q50", "q75", "q90"]
 FEWEST_OBSERVATIONS = 3

@@ -11,7 +11,8 @@ import numpy as np
 from etils import epath
 
 from foretrain.io import InputError, paths
-from neuneu_jax.wording import listing, step_text
+from foretrain.io.errors import listing
+from foretrain.io.numbers import step_text
 
 MEAN_LOSSES = "avg_losses_by_step.npy"
 _STEP_FOLDER = re.compile(r"step(\d+)(-.*)?")

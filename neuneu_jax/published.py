@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from foretrain.io import InputError
+from foretrain.io.numbers import step_text
 from neuneu_jax import layers
 from neuneu_jax.forecaster import Forecaster, Questions
 from neuneu_jax.logs import Log
 from neuneu_jax.loss_vectors import LossInput, LossVectors
-from neuneu_jax.wording import step_text
 
 _TOKENS_PER_CALL = 1024  # Enough for efficient products, and few enough to stay in the cache.
 
@@ -63,10 +63,8 @@ class PublishedForecaster(Forecaster):
         histories, end = questions.histories, questions.end
         contexts, spacing = {}, np.ones(len(histories))
         for series in np.unique(questions.series):
-            steps, values = (
-                histories.step[histories.rows(series)],
-                histories.value[histories.rows(series)],
-            )
+            steps = histories.step[histories.rows(series)]
+            values = histories.value[histories.rows(series)]
             if questions.ahead is None:
                 spacing[series] = self._spacing(steps, end[series])
                 contexts[series] = resample(steps, values, float(spacing[series]))

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io import paths
-from foretrain.io.errors import InputError, suggest
+from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
 from neuneu_jax import forecasting
 from neuneu_jax.checkpoints import SHIPPED
@@ -15,7 +16,6 @@ from neuneu_jax.forecaster import Forecaster
 from neuneu_jax.histories import SERIES, Histories
 from neuneu_jax.logs import Log, LogLike, read_log
 from neuneu_jax.logs.tabular import read_targets
-from neuneu_jax.wording import listing, step_text
 
 KEEP, STOP, UNDECIDED = "keep", "stop", "too early to say"
 CRITERIA = ("accuracy", "loss")

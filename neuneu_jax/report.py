@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from foretrain.io import pages, paths
+from foretrain.io.numbers import step_text
 from neuneu_jax.forecaster import Questions
 from neuneu_jax.forecasting import COLUMNS, Forecast, tidy_quantiles
 from neuneu_jax.histories import SERIES, Histories
-from neuneu_jax.wording import step_text
 
 MOST_CHARTS, MOST_ROWS = 120, 2000
 _POINTS, _ACROSS, _PER_FIGURE = 16, 3, 12

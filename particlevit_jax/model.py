@@ -110,10 +110,8 @@ class Embedding(nnx.Module):
     def __call__(
         self, particles_RL9: jax.Array, is_class_RL: jax.Array, member_RJL: jax.Array
     ) -> jax.Array:
-        shift, scale = (
-            jnp.array([[self.config.input_shift]]),
-            jnp.array([[self.config.input_scale]]),
-        )
+        shift = jnp.array([[self.config.input_shift]])
+        scale = jnp.array([[self.config.input_scale]])
         is_particle_RL = member_RJL.any(axis=1) & ~is_class_RL
         vertex_RL4 = particles_RL9[..., TYPE + 1 :]
         has_vertex_RL = (vertex_RL4 != 0).any(axis=-1) & is_particle_RL

@@ -1,4 +1,4 @@
-"""The errors that the command reports in one line, without a traceback."""
+"""The errors that the command reports in one line, and the pieces of their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -24,6 +24,13 @@ class DivergedError(RuntimeError):
 
 class PreemptedError(RuntimeError):
     """A signal asked the run to stop, and it has saved a checkpoint."""
+
+
+def listing(names: Iterable[object], most: int = 4, separator: str = ", ") -> str:
+    """The first few names, and how many more there are."""
+    items = [" / ".join(name) if isinstance(name, tuple) else str(name) for name in names]
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

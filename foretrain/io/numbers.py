@@ -40,6 +40,10 @@ def readings(text: str) -> dict[str, float]:
     return found
 
 
+def step_text(step: float) -> str:
+    return f"{step:,.0f}" if step == round(step) and abs(step) < 1e15 else f"{step:.6g}"
+
+
 def parse_number(text: str, place: str) -> float:
     """One finite number, such as an option's value. `place` starts the message if it is not."""
     found = readings(text)

@@ -21,6 +21,8 @@ from foretrain.io.table_formats import column_key
 
 __all__ = ["Table", "TableLike", "column_key", "read_table", "write_csv"]
 
+DATAFRAME = "The DataFrame"  # What messages call a table that has no file.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
@@ -152,7 +154,7 @@ def read_table(
     """
     if isinstance(source, Table):
         return source
-    name, separator = "The DataFrame", ""
+    name, separator = DATAFRAME, ""
     if isinstance(source, pd.DataFrame):
         table_formats.check_size(name, len(source), max_rows)
         frame = table_formats.numbered(source)

@@ -12,7 +12,7 @@ import safetensors.numpy
 from etils import epath
 
 from foretrain.io import paths
-from foretrain.io.errors import InputError
+from foretrain.io.errors import InputError, listing
 
 FORMAT_VERSION = 1
 CONFIG, TENSORS, CARD = "config.json", "model.safetensors", "README.md"
@@ -80,9 +80,8 @@ def check_shapes(
         elif value.shape != expected[name].shape:
             faults.append(f"{name} has shape {value.shape}, not {expected[name].shape}")
     if faults:
-        more = f" and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise InputError(
-            f"The weights of {source} do not fit the architecture: {'; '.join(faults[:3])}{more}. "
+            f"The weights of {source} do not fit the architecture: {listing(faults, 3, '; ')}. "
             "Use the config that they were saved with."
         )
 

@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 import foretrain
 from foretrain.io import InputError, paths
+from foretrain.io.errors import listing
 from foretrain.training.config import refuse_changes
 from foretrain.training.task import Task
 
@@ -95,9 +96,8 @@ def refuse_changed_data(old: Mapping[str, str], new: Mapping[str, str], workdir:
         if old.get(name) != new.get(name)
     ]
     if faults:
-        more = f" and {len(faults) - 5} more" if len(faults) > 5 else ""
         raise InputError(
-            f"{workdir} was started on other data: {'; '.join(faults[:5])}{more}. "
+            f"{workdir} was started on other data: {listing(faults, 5, '; ')}. "
             "Restore the files to resume, or choose a new --workdir."
         )
 

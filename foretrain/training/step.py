@@ -126,10 +126,8 @@ _cached_programs = functools.lru_cache(maxsize=8)(Programs)
 
 def programs_for(task: Task, config: ConfigDict, mesh: Mesh) -> Programs:
     """Runs that differ only in seed, length, rate or decay get the same programs."""
-    on_cpu, share = (
-        mesh.devices.flat[0].platform == "cpu",
-        -(-config.batch_size // row_shards(mesh)),
-    )
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    share = -(-config.batch_size // row_shards(mesh))
     return _cached_programs(
         network(task.model, task.architecture),
         task.loss,

@@ -149,7 +149,10 @@ def dry_run(
 
     settings = configured(config, context.args)
     found = dry_run(settings, devices, accelerator=accelerator, utilisation=share)
-    terminal.print_json(found) if as_json else _print_dry_run(found)
+    if as_json:
+        terminal.print_json(found)
+    else:
+        _print_dry_run(found)
 
 
 def _print_dry_run(found: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """`fit`, `predict`, `plan` and `backtest`."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 
 from foretrain.io import InputError
 from foretrain.io.numbers import parse_number
+from launch.commands.options import option
 
 if TYPE_CHECKING:
     from fitting import Fit, Plan
@@ -16,21 +18,19 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_READING, _FITTING, _OUTPUT = "Reading the table", "Fitting", "Output"
-
-
-def _option(text: str, metavar: str | None = None, panel: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+_reading = functools.partial(option, panel="Reading the table")
+_fitting = functools.partial(option, panel="Fitting")
+_output = functools.partial(option, panel="Output")
 
 
 def _column(holds: str) -> Any:
-    return _option(f"The column of {holds}.", "NAME", _READING)
+    return _reading(f"The column of {holds}.", "NAME")
 
 
-Json = Annotated[bool, _option("Print one JSON document.", None, _OUTPUT, "--json")]
-Report = Annotated[Path | None, _option("Write a page of figures.", "FILE.html", _OUTPUT)]
-Metric = Annotated[str | None, _option("Also predict this column, such as accuracy.", "COLUMN")]
-Unique = Annotated[str | None, _option("Distinct data, for the data-constrained law.", "U")]
+Json = Annotated[bool, _output("Print one JSON document.", None, "--json")]
+Report = Annotated[Path | None, _output("Write a page of figures.", "FILE.html")]
+Metric = Annotated[str | None, option("Also predict this column, such as accuracy.", "COLUMN")]
+Unique = Annotated[str | None, option("Distinct data, for the data-constrained law.", "U")]
 
 
 def _numbers(**texts: str | None) -> dict[str, Any]:
@@ -66,30 +66,30 @@ def _fit_runs(
     loss_column: Annotated[str | None, _column("final losses")] = None,
     unique_tokens_column: Annotated[str | None, _column("distinct tokens")] = None,
     name_column: Annotated[str | None, _column("run names")] = None,
-    sheet: Annotated[str | None, _option("The sheet of a workbook.", "NAME", _READING)] = None,
+    sheet: Annotated[str | None, _reading("The sheet of a workbook.", "NAME")] = None,
     where: Annotated[
-        list[str] | None, _option("Keep rows such as 'width >= 64'. Repeatable.", "TEST", _READING)
+        list[str] | None, _reading("Keep rows such as 'width >= 64'. Repeatable.", "TEST")
     ] = None,
     best_per_cell: Annotated[
-        bool, _option("Keep the best run of each size and data.", None, _READING, "--best-per-cell")
+        bool, _reading("Keep the best run of each size and data.", None, "--best-per-cell")
     ] = False,
     flops_factor: Annotated[
-        str | None, _option("FLOPs per parameter per datum: the table's, or 6.", "K", _READING)
+        str | None, _reading("FLOPs per parameter per datum: the table's, or 6.", "K")
     ] = None,
     law: Annotated[
-        str, _option("chinchilla, tied, data-constrained, or your FILE.py.", "NAME", _FITTING)
+        str, _fitting("chinchilla, tied, data-constrained, or your FILE.py.", "NAME")
     ] = "chinchilla",
-    objective: Annotated[str, _option("huber, squares or soft-l1.", "NAME", _FITTING)] = "huber",
-    delta: Annotated[str, _option("Where Huber's loss turns linear.", "X", _FITTING)] = "1e-3",
+    objective: Annotated[str, _fitting("huber, squares or soft-l1.", "NAME")] = "huber",
+    delta: Annotated[str, _fitting("Where Huber's loss turns linear.", "X")] = "1e-3",
     pin: Annotated[
-        list[str] | None, _option("Hold a coefficient, like E=0. Repeatable.", "NAME=X", _FITTING)
+        list[str] | None, _fitting("Hold a coefficient, like E=0. Repeatable.", "NAME=X")
     ] = None,
-    resamples: Annotated[str, _option("Refits for the coefficients.", "K", _FITTING)] = "1000",
+    resamples: Annotated[str, _fitting("Refits for the coefficients.", "K")] = "1000",
     resampling: Annotated[
-        str, _option("bootstrap, or subsample for 80% subsets.", "NAME", _FITTING)
+        str, _fitting("bootstrap, or subsample for 80% subsets.", "NAME")
     ] = "bootstrap",
-    level: Annotated[str, _option("The probability of intervals.", "P", _FITTING)] = "0.8",
-    seed: Annotated[int, _option("Of the resampling.", "N", _FITTING)] = 0,
+    level: Annotated[str, _fitting("The probability of intervals.", "P")] = "0.8",
+    seed: Annotated[int, _fitting("Of the resampling.", "N")] = 0,
 ) -> "Fit":
     settings = _numbers(delta=delta, resamples=resamples, level=level)
     factor, pins = _numbers(flops_factor=flops_factor), _pins(pin or [])
@@ -198,9 +198,9 @@ def fit(fit_runs: Callable[[], "Fit"], as_json: Json = False, report: Report = N
 @_command
 def predict(
     fit_runs: Callable[[], "Fit"],
-    params: Annotated[str | None, _option("The new model's size, such as 7B.", "N")] = None,
-    tokens: Annotated[str | None, _option("Its training tokens or jets.", "D")] = None,
-    at: Annotated[str | None, _option("Or a table of params and tokens.", "TABLE")] = None,
+    params: Annotated[str | None, option("The new model's size, such as 7B.", "N")] = None,
+    tokens: Annotated[str | None, option("Its training tokens or jets.", "D")] = None,
+    at: Annotated[str | None, option("Or a table of params and tokens.", "TABLE")] = None,
     unique_tokens: Unique = None,
     metric: Metric = None,
     as_json: Json = False,
@@ -224,25 +224,25 @@ def predict(
 @_command
 def plan(
     fit_runs: Callable[[], "Fit"],
-    flops: Annotated[str | None, _option("A budget in FLOPs, such as 1e21.", "C")] = None,
-    hours: Annotated[str | None, _option("Or a budget in accelerator hours.", "H")] = None,
-    loss: Annotated[str | None, _option("Or a wanted loss.", "L")] = None,
-    target: Annotated[str | None, _option("Or a wanted value of --metric.", "X")] = None,
+    flops: Annotated[str | None, option("A budget in FLOPs, such as 1e21.", "C")] = None,
+    hours: Annotated[str | None, option("Or a budget in accelerator hours.", "H")] = None,
+    loss: Annotated[str | None, option("Or a wanted loss.", "L")] = None,
+    target: Annotated[str | None, option("Or a wanted value of --metric.", "X")] = None,
     metric: Metric = None,
-    max_tokens: Annotated[str | None, _option("A cap on the data.", "D")] = None,
+    max_tokens: Annotated[str | None, option("A cap on the data.", "D")] = None,
     unique_tokens: Unique = None,
     accelerator: Annotated[
-        str, _option("A name such as a100 or tpu-v5e, or a peak FLOP/s.", "NAME")
+        str, option("A name such as a100 or tpu-v5e, or a peak FLOP/s.", "NAME")
     ] = "h100",
     utilisation: Annotated[
-        str, _option("The share of that peak reached.", "X", None, "--utilisation", "--utilization")
+        str, option("The share of that peak reached.", "X", "--utilisation", "--utilization")
     ] = "0.4",
     write_config: Annotated[
-        str | None, _option("Write the plan as a config for train.", "FILE.py", _OUTPUT)
+        str | None, _output("Write the plan as a config for train.", "FILE.py")
     ] = None,
     config: Annotated[
         str | None,
-        _option("What that starts from: the table's study, or jets_pretrain.", "CONFIG", _OUTPUT),
+        _output("What that starts from: the table's study, or jets_pretrain.", "CONFIG"),
     ] = None,
     as_json: Json = False,
     report: Report = None,

@@ -1,5 +1,6 @@
 """`forecast`, `rank`, `evaluate` and `losses`."""
 
+import functools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from foretrain.io import InputError
-from foretrain.io.numbers import parse_number
-from launch.commands.options import Json
+from foretrain.io.numbers import parse_number, step_text
+from launch.commands.options import Json, option
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,15 +20,7 @@ app = typer.Typer()
 
 _SHIPPED = "neuneu-small"
 _PRINTED_ROWS = 200
-
-
-def _option(text: str, metavar: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar)
-
-
-def _reading(text: str, metavar: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="Reading the log")
-
+_reading = functools.partial(option, panel="Reading the log")
 
 Logs = Annotated[
     list[str],
@@ -38,13 +31,13 @@ Logs = Annotated[
     ),
 ]
 Model = Annotated[
-    str, _option("A run's folder, released weights, hf://owner/name or a .pt file.", "CHECKPOINT")
+    str, option("A run's folder, released weights, hf://owner/name or a .pt file.", "CHECKPOINT")
 ]
 Losses = Annotated[
     str | None,
-    _option("Loss vectors, for a model that reads them: .npy, .npz or a folder.", "PATH"),
+    option("Loss vectors, for a model that reads them: .npy, .npz or a folder.", "PATH"),
 ]
-Out = Annotated[str | None, _option("Write the whole table here.", "FILE.csv")]
+Out = Annotated[str | None, option("Write the whole table here.", "FILE.csv")]
 Tasks = Annotated[
     list[str] | None,
     _reading("Take only this series; * is a wildcard. Repeatable.", "NAME", "--task"),
@@ -60,15 +53,13 @@ def forecast(
     log: Logs,
     to: Annotated[
         list[str] | None,
-        _option("The step to forecast, like 143k. Repeatable. By default, the log's end.", "STEP"),
+        option("The step to forecast, like 143k. Repeatable. By default, the log's end.", "STEP"),
     ] = None,
-    at: Annotated[
-        str | None, _option("A table of run, task and step to forecast.", "TABLE")
-    ] = None,
+    at: Annotated[str | None, option("A table of run, task and step to forecast.", "TABLE")] = None,
     model: Model = _SHIPPED,
     losses: Losses = None,
     out: Out = None,
-    report: Annotated[str | None, _option("Write a page of fan charts.", "FILE.html")] = None,
+    report: Annotated[str | None, option("Write a page of fan charts.", "FILE.html")] = None,
     as_json: Json = False,
     tasks: Tasks = None,
     metric: Metric = None,
@@ -95,13 +86,13 @@ def forecast(
 def rank(
     log: Logs,
     to: Annotated[
-        str | None, _option("The step at which every run ends. By default, the log's.", "STEP")
+        str | None, option("The step at which every run ends. By default, the log's.", "STEP")
     ] = None,
-    at: Annotated[str | None, _option("A table of each run and its last step.", "TABLE")] = None,
-    best: Annotated[int, _option("How many runs you want in the end.", "K")] = 1,
-    on: Annotated[str, _option("accuracy, the mean of the tasks, or loss.", "NAME")] = "accuracy",
-    loss_name: Annotated[str | None, _option("Which validation loss to rank on.", "NAME")] = None,
-    risk: Annotated[str, _option("The accepted chance of stopping a winner.", "P")] = "0.05",
+    at: Annotated[str | None, option("A table of each run and its last step.", "TABLE")] = None,
+    best: Annotated[int, option("How many runs you want in the end.", "K")] = 1,
+    on: Annotated[str, option("accuracy, the mean of the tasks, or loss.", "NAME")] = "accuracy",
+    loss_name: Annotated[str | None, option("Which validation loss to rank on.", "NAME")] = None,
+    risk: Annotated[str, option("The accepted chance of stopping a winner.", "P")] = "0.05",
     model: Model = _SHIPPED,
     losses: Losses = None,
     out: Out = None,
@@ -142,18 +133,18 @@ def evaluate(
     log: Logs,
     model: Model = _SHIPPED,
     baselines: Annotated[
-        str, _option("Any of these, or none.", "NAMES")
+        str, option("Any of these, or none.", "NAMES")
     ] = "mean,last,logistic,bnsl,lcpfn",
-    observed: Annotated[str, _option("The fraction of each series that is shown.", "F")] = "0.2",
+    observed: Annotated[str, option("The fraction of each series that is shown.", "F")] = "0.2",
     cut: Annotated[
-        str, _option("count of checkpoints, as in the paper, or step.", "NAME")
+        str, option("count of checkpoints, as in the paper, or step.", "NAME")
     ] = "count",
-    mode: Annotated[str, _option("anchored, sequential or sequential-real.", "NAME")] = "anchored",
+    mode: Annotated[str, option("anchored, sequential or sequential-real.", "NAME")] = "anchored",
     train: Annotated[
-        str | None, _option("Runs for the mean and the logistic. By default, other folds.", "LOG")
+        str | None, option("Runs for the mean and the logistic. By default, other folds.", "LOG")
     ] = None,
     losses: Losses = None,
-    out: Annotated[str | None, _option("Write every prediction here.", "FILE.csv")] = None,
+    out: Annotated[str | None, option("Write every prediction here.", "FILE.csv")] = None,
     as_json: Json = False,
     tasks: Tasks = None,
     metric: Metric = None,
@@ -203,17 +194,17 @@ def evaluate(
 @app.command()
 def losses(
     model: Annotated[str, typer.Argument(help="A Hugging Face causal model: a folder or hub id.")],
-    text: Annotated[str, _option("Plain text, or JSON Lines with a text field.", "FILE")],
+    text: Annotated[str, option("Plain text, or JSON Lines with a text field.", "FILE")],
     out: Annotated[
-        str | None, _option("By default word_losses.npy, or token_losses.npy.", "FILE.npy")
+        str | None, option("By default word_losses.npy, or token_losses.npy.", "FILE.npy")
     ] = None,
-    unit: Annotated[str, _option("word or token.", "NAME")] = "word",
+    unit: Annotated[str, option("word or token.", "NAME")] = "word",
     alignment: Annotated[
-        str, _option("correct, or authors: one token off, as their weights expect.", "NAME")
+        str, option("correct, or authors: one token off, as their weights expect.", "NAME")
     ] = "correct",
-    limit: Annotated[int, _option("Stop after this many losses.", "N")] = 256_000,
-    context: Annotated[int, _option("The most tokens in one pass.", "N")] = 1024,
-    revision: Annotated[str | None, _option("A branch on the hub, like step1000.", "NAME")] = None,
+    limit: Annotated[int, option("Stop after this many losses.", "N")] = 256_000,
+    context: Annotated[int, option("The most tokens in one pass.", "N")] = 1024,
+    revision: Annotated[str | None, option("A branch on the hub, like step1000.", "NAME")] = None,
     as_json: Json = False,
 ) -> None:
     """Compute a language model's word or token losses, for NeuNeu's loss encoder."""
@@ -287,7 +278,6 @@ def _records(table: "pd.DataFrame") -> Any:
 
 def _print(table: "pd.DataFrame", decimals: int) -> None:
     from foretrain.io import terminal
-    from neuneu_jax.wording import step_text
 
     def text(column: str, value: Any) -> str:
         if not isinstance(value, int | float):

@@ -116,7 +116,10 @@ def inspect(
     from foretrain.io import terminal
 
     found = particlevit_jax.inspect(jets, classes=classes)
-    terminal.print_json(found) if as_json else _print_inspection(found)
+    if as_json:
+        terminal.print_json(found)
+    else:
+        _print_inspection(found)
     for problem in found["problems"]:
         terminal.warn(problem)
     if found["problems"]:

@@ -21,6 +21,10 @@ Checkpoint = Annotated[
 ]
 
 
+def option(text: str, metavar: str | None, *names: str, panel: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+
+
 def configured(name: str, leftovers: list[str], **settings: Any) -> Any:
     """The config called `name`, with the options that were given and then the overrides."""
     from launch.config_files import load_config, parse_overrides

@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from foretrain.io.errors import InputError, suggest
+from foretrain.io.errors import InputError, listing, suggest
 from neuneu_jax.logs import names
 from neuneu_jax.logs.records import Records
-from neuneu_jax.wording import listing
 
 # A task's score is the first of these that it reports.
 _METRICS = (

@@ -13,6 +13,7 @@ import pandas as pd
 from etils import epath
 
 from foretrain.io import InputError, paths
+from foretrain.io.tables import DATAFRAME
 from neuneu_jax import sample
 from neuneu_jax.logs import harness, trainers
 from neuneu_jax.logs.records import Records
@@ -46,10 +47,8 @@ def read_log(
     """
     if isinstance(source, Log):
         return source
-    if isinstance(source, str) and source == sample.NAME:
-        source = [source]
     if isinstance(source, pd.DataFrame):
-        records = Records("The DataFrame")
+        records = Records(DATAFRAME)
         read_tabular(records, source, "run", step_column)
     else:
         given = [
@@ -157,7 +156,8 @@ class _Reader:
             longest = max(documents, key=lambda state: len(state["log_history"]))
             trainers.read_trainer_state(self.records, longest, self._name(owner))
             self._claim(owner)
-        harness.add_evaluations(self.records, evaluations, metric) if evaluations else None
+        if evaluations:
+            harness.add_evaluations(self.records, evaluations, metric)
 
     def _read_by_folder(self) -> None:
         events, arrays = collections.defaultdict(list), collections.defaultdict(list)

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from foretrain.io import InputError
-from neuneu_jax.wording import listing
+from foretrain.io.errors import listing
 
 MAX_SERIES = 1_000_000
 MAX_ROWS = 20_000_000

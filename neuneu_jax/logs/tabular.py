@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io import InputError
+from foretrain.io.errors import listing
 from foretrain.io.numbers import readings
 from foretrain.io.tables import Table, TableLike, read_table
 from neuneu_jax.logs import names
 from neuneu_jax.logs.records import MAX_ROWS, Records, check_series_count
-from neuneu_jax.wording import listing
 
 # Each tuple is in order of preference. W&B's `_step` may count logging calls and not steps.
 _STEP = (

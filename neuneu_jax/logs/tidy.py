@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from foretrain.io.errors import InputError, suggest
+from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.numbers import step_text
 from neuneu_jax.histories import SERIES
 from neuneu_jax.logs import names
 from neuneu_jax.logs.records import Records, check_series_count
-from neuneu_jax.wording import listing, step_text
 
 SCALES = ("fraction", "percent")
 

@@ -122,9 +122,10 @@ def test_each_command_prints_and_gives_json(foretrain, runs_csv, command):
 def test_the_report_is_one_page_on_which_names_stay_text(ladder, tmp_path):
     table = ladder.assign(loss=ladder.loss.mask(ladder.index == 0, 9.0))
     table.loc[0, "run"] = r"<script>$\oops$"
-    fit = fitting.fit(table, resamples=100)
+    table.to_csv(tmp_path / "The ladder.csv", index=False)
+    fit = fitting.fit(tmp_path / "The ladder.csv", resamples=100)
     fit.write_report(tmp_path / "page.html", plan=fit.plan(1e22), metric="accuracy")
     page = (tmp_path / "page.html").read_text()
-    assert "<script" not in page and "&lt;script&gt;" in page
+    assert "<script" not in page and "&lt;script&gt;" in page and "The ladder.csv" in page
     assert page.count("<figure") >= 6 and not re.search(r'(src|href)="(?!data:|#)', page)
     assert isinstance(fit.plot.contours(), Figure)

@@ -36,9 +36,9 @@ def test_two_processes_give_the_losses_of_one(config, foretrain, start, logged, 
 
 
 def test_sigterm_to_one_saves_all_and_a_death_stops_all(
-    foretrain, start, logged, wait_for, tmp_path
+    foretrain, smallest_run, start, logged, wait_for, tmp_path
 ):
-    command = ["train", "--config", "neuneu_tiny", "--config.steps=2000", "--workdir", tmp_path]
+    command = ["train", *smallest_run, "--workdir", tmp_path]
     job = start(*TWO, *command)
     wait_for(lambda: logged(tmp_path) or job.poll() is not None)
     os.kill(children(job)[1], signal.SIGTERM)
@@ -56,7 +56,7 @@ def test_sigterm_to_one_saves_all_and_a_death_stops_all(
     assert foretrain(*command).status == 0  # On one host.
     record = json.loads((tmp_path / "run.json").read_text())
     assert record["processes"] == 1 and record["resumed_from"] >= saved
-    assert logged(tmp_path, "step") == list(range(1, 2001))
+    assert logged(tmp_path, "step") == list(range(1, 601))
 
 
 def test_no_process_outlives_a_killed_launcher(start, wait_for, tmp_path):

@@ -56,10 +56,12 @@ def drain(cluster, folder):
     return "".join(path.read_text() for path in folder.glob("slurm-*.out"))
 
 
-def test_two_processes_save_on_the_warning_and_are_requeued(cluster, logged, wait_for, tmp_path):
+def test_two_processes_save_on_the_warning_and_are_requeued(
+    cluster, smallest_run, logged, wait_for, tmp_path
+):
     (tmp_path / "site.toml").write_text("""setup = ["A='set up'", 'echo "$A" >> trace']""")
     workdir = tmp_path / "it's a run"
-    command = ["train", "--config", "neuneu_tiny", "--config.steps=600", "--workdir", workdir]
+    command = ["train", *smallest_run, "--workdir", workdir]
     options = ["--processes-per-node", 2, "--time", 30, "--site", "site.toml"]
     job = submit(cluster, tmp_path, *options, "--", *command)["run"]
     wait_for(lambda: logged(workdir))

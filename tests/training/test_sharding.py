@@ -13,7 +13,10 @@ SHORT = {"steps": 12, "mesh.steps_per_dispatch": 2}
 
 @pytest.mark.parametrize(
     ("config", "settings"),
-    [("jets_tiny", {"data.validation_jets": 0}), ("neuneu_tiny", {"data.validation": 0})],
+    [
+        ("jets_tiny", {"data.validation_jets": 0}),
+        ("neuneu_tiny", {"data.validation": 0, "model.depth": 1}),
+    ],
 )
 def test_every_sharding_gives_the_run_of_one_device(config, settings, logged, tmp_path):
     script = Path(__file__).with_name("on_eight_devices.py")
