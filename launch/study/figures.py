@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps, ticker
+from matplotlib import colormaps, colors, ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from foretrain.io.pages import BLUE, GREEN, GREY, ORANGE, literal, new_figure
@@ -15,6 +16,8 @@ from launch.study.settings import TAGGING_TASKS
 from launch.study.tuning import Rule
 
 Targets = Sequence[Mapping[str, Any]]
+
+_SHADES = colors.ListedColormap(colormaps["viridis"](np.linspace(0.85, 0.05, 256)))
 
 
 def law_loss(law: Mapping[str, float], params: Any, tokens: Any) -> Any:
@@ -40,22 +43,18 @@ def outcome_figure(targets: Targets, best_ladder_loss: float, level: float) -> F
     return figure
 
 
-def compute_figure(runs: pd.DataFrame, prediction: Mapping[str, Any], targets: Targets) -> Figure:
+def compute_figure(
+    runs: pd.DataFrame, prediction: Mapping[str, Any], targets: Targets, max_jets: float
+) -> Figure:
     """Loss against compute: the ladder, the law's frontier beyond it, and the targets."""
     with new_figure() as figure:
         axes = figure.subplots()
-        frontier = prediction["frontier"]
-        band = f"Its {prediction['level']:.0%} interval"
-        axes.plot(
-            frontier["flops"], frontier["loss"], color=BLUE, label="The law, at the best size"
+        _draw_frontier(axes, prediction, max_jets)
+        dots = axes.scatter(
+            runs.flops, runs.loss, 20, runs.params, cmap=_SHADES, norm="log", zorder=3
         )
-        axes.fill_between(
-            frontier["flops"], frontier["low"], frontier["high"], alpha=0.12, lw=0, label=band
-        )
-        sizes = runs.groupby("params")
-        for (params, group), shade in zip(sizes, _shades(len(sizes)), strict=True):
-            label = f"{params:,} parameters" if len(sizes) <= 8 else None
-            axes.plot(group.flops, group.loss, "o", color=shade, markersize=4.5, label=label)
+        bar = figure.colorbar(dots, label="Parameters of the small models")
+        _label_sizes(bar.ax.yaxis, runs.params)
         flops, low, predicted, high = _columns(targets, "flops", "low", "predicted", "high")
         _mark_predicted(axes, flops, low, predicted, high)
         _mark_observed(axes, flops, *_columns(targets, "observed"))
@@ -68,7 +67,7 @@ def compute_figure(runs: pd.DataFrame, prediction: Mapping[str, Any], targets: T
                 textcoords="offset points", color=GREY, **place,
             )  # fmt: skip
         axes.set(xscale="log", xlabel="Training compute (FLOPs)", ylabel="Loss")
-        axes.legend(loc="upper right", fontsize=9)
+        axes.legend(loc="upper right", fontsize=9, frameon=True, framealpha=1, edgecolor="none")
     return figure
 
 
@@ -85,10 +84,7 @@ def isoflop_figure(runs: pd.DataFrame, law: Mapping[str, float]) -> Figure:
             axes.plot(params, law_loss(law, params, budget / cost), color=shade)
             axes.plot(group.params, group.loss, "o", color=shade, ms=4.5, label=f"{budget:.2g}")
         axes.set(xscale="log", xlabel="Parameters", ylabel="Loss")
-        if runs.params.max() < 100 * runs.params.min():
-            axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
-            axes.xaxis.set_major_formatter("{x:,.0f}")
-            axes.xaxis.set_minor_locator(ticker.NullLocator())
+        _label_sizes(axes.xaxis, runs.params)
         figure.legend(title="FLOPs", loc="outside right upper")
     return figure
 
@@ -166,16 +162,40 @@ def forecast_figure(targets: Targets) -> Figure:
     return figure
 
 
+def _draw_frontier(axes: Axes, prediction: Mapping[str, Any], max_jets: float) -> None:
+    """Dashed where the best size would take more jets than the study allows a run."""
+    flops, loss, low, high = (
+        np.array(prediction["frontier"][key]) for key in ("flops", "loss", "low", "high")
+    )
+    law, product = prediction["fit"]["law"], flops / prediction["fit"]["flops_factor"]
+    at_cap, beyond = (law_loss(law, product / jets, jets) for jets in (max_jets, 1.01 * max_jets))
+    allowed = np.count_nonzero(at_cap <= beyond)
+    axes.plot(flops[:allowed], loss[:allowed], color=BLUE, label="The law, at the best size")
+    if allowed < len(flops):
+        rest = slice(max(allowed - 1, 0), None)
+        label = f"Given over {max_jets:,.0f} jets"
+        axes.plot(flops[rest], loss[rest], "--", color=BLUE, lw=1, label=label)
+    label = f"Its {prediction['level']:.0%} interval"
+    axes.fill_between(flops, low, high, color=BLUE, alpha=0.1, lw=0, label=label)
+
+
+def _label_sizes(axis: Axis, params: pd.Series) -> None:
+    if params.max() < 100 * params.min():
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:,.0f}")
+        axis.set_minor_locator(ticker.NullLocator())
+
+
 def _mark_predicted(axes: Axes, x: Any, low: Any, predicted: Any, high: Any) -> None:
     spread = np.abs([predicted - low, high - predicted])
     axes.errorbar(
-        x, predicted, spread, fmt="s", mfc="white", color=BLUE, capsize=3, label="Predicted"
+        x, predicted, spread, fmt="s", ms=9, mfc="white", color=BLUE, capsize=3, label="Predicted"
     )
 
 
 def _mark_observed(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
     if np.isfinite(x + y).any():
-        axes.plot(x, y, "*", color=ORANGE, markersize=11, zorder=5, label="Observed")
+        axes.plot(x, y, "*", color=ORANGE, markersize=10, zorder=5, label="Observed")
 
 
 def _columns(targets: Targets, *keys: str) -> np.ndarray:
@@ -183,4 +203,4 @@ def _columns(targets: Targets, *keys: str) -> np.ndarray:
 
 
 def _shades(count: int) -> np.ndarray:
-    return colormaps["viridis"](np.linspace(0.85, 0.05, count))
+    return _SHADES(np.linspace(0, 1, count))

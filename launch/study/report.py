@@ -32,7 +32,7 @@ def write_report(workdir: epath.Path, config: ConfigDict, class_names: Sequence[
 
     drawn = {
         "outcome": figures.outcome_figure(targets, runs.loss.min(), prediction["level"]),
-        "compute": figures.compute_figure(runs, prediction, targets),
+        "compute": figures.compute_figure(runs, prediction, targets, config.study.max_jets),
         "isoflops": figures.isoflop_figure(runs, prediction["fit"]["law"]),
     }
     if prediction["tuning"]:
