@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,10 +19,20 @@ from foretrain.training import folder as run_folder
 from foretrain.training.step import State
 
 
+@functools.cache
 def _orbax() -> Any:
     import orbax.checkpoint  # Over a second, which inference and short study runs never need.
 
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Its failures reach us as exceptions.
+    # A failed save reaches us as one exception. Its other writes in flight would each repeat it.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in str(record.msg))
+    report = sys.unraisablehook
+
+    def unless_an_echo(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    sys.unraisablehook = unless_an_echo
     return orbax.checkpoint
 
 

@@ -80,7 +80,7 @@ def test_a_disk_that_fills_leaves_the_last_good_checkpoint(foretrain, logged, tm
         text=True,
         timeout=300,
     )
-    # TensorStore's writes in flight may print complaints of their own around the message.
+    assert "Traceback" not in full.stderr
     assert full.returncode == 2 and re.search("^Error: Cannot .* space", full.stderr, re.MULTILINE)
 
     roomy = tmp_path / "disk.copy"
