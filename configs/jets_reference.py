@@ -2,8 +2,8 @@
 
     foretrain study --config jets_reference --workdir runs/reference
 
-It needs the `sim` extra, and writes its jets to simulated/. docs/reference-study.md has its time and
-its result. The chain from law to loss to tagger is the paper's. Every setting is ours.
+It needs the `sim` extra, and writes its jets to simulated/. docs/reference-study.md has its time
+and its result. The chain from law to loss to tagger is the paper's. Every setting is ours.
 """
 
 from ml_collections import ConfigDict
