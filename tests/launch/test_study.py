@@ -106,6 +106,7 @@ def test_cooldowns_branch_from_one_run_of_each_size(study, logged, tmp_path):
     options = ["--config.study.branches=true", "--config.optimiser.cooldown=0.3"]
     assert study(tmp_path, "--until", "prediction", *options).status == 0
     runs, cost = pd.read_csv(tmp_path / "runs.csv"), read(tmp_path / "prediction.json")["cost"]
+    assert "too narrow" in (tmp_path / "report.html").read_text()
     assert len(runs) == 6 and runs.seed.nunique() == cost["ladder"]["runs"] == 2
     assert sum(stage["flops"] for stage in cost.values()) < 0.75 * runs.flops.sum()
 
