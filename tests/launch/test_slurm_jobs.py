@@ -76,8 +76,10 @@ def test_two_processes_save_on_the_warning_and_are_requeued(
 
 
 def test_a_study_goes_out_as_an_array_and_only_a_failed_run_is_repeated(
-    cluster, small_study, tmp_path
+    cluster, foretrain, small_study, tmp_path
 ):
+    for number in range(4):  # Here, since every job takes long to start.
+        foretrain("study", *small_study, "--workdir", tmp_path / "study", "--run", number)
     failing = "[[ $SLURM_ARRAY_TASK_ID != 4 ]]"
     (tmp_path / "site.toml").write_text(f'setup = ["{failing}"]\narray_limit = 2')
     command = ["--", "study", *small_study, "--workdir", "study"]

@@ -97,7 +97,7 @@ def test_tuning_passes_over_diverged_trials_and_warns_at_its_edge():
 
 
 def test_a_round_widens_an_open_slice_and_repeats_a_noisy_cell():
-    design = designed()
+    design = designed(per_slice=4, repeats=2, jets_per_parameter=15)
     grid, study = design.grid, design.settings
     top, noisy = grid.budgets[-1], grid.cells[7]
     losses = {}
