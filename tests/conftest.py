@@ -114,8 +114,8 @@ def wait_for():
 
 @pytest.fixture(scope="session")
 def smallest_run():
-    """The options of a run of 600 steps that is quick to compile, for tests of signals."""
-    settings = {"steps": 600, "model.variant": "noloss", "model.depth": 1, "data.validation": 0}
+    """The options of a run that is quick to compile, for tests of signals."""
+    settings = {"model.variant": "noloss", "model.depth": 1, "data.validation": 0}
     settings |= {"logging.peak_flops": 1e9}
     return ["--config", "neuneu_tiny", *(f"--config.{k}={v}" for k, v in settings.items())]
 

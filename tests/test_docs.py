@@ -54,7 +54,9 @@ def test_the_examples_run(page, foretrain, small_study, tmp_path, monkeypatch):
             exec(block, {})
         for program, *command in commands(block) if language == "sh" else ():
             if program == "python":
-                monkeypatch.setattr(sys, "argv", command)
+                trains = any(part.startswith("--config.") for part in command)
+                short = ["--config.data.validation_jets=256"] if trains else []
+                monkeypatch.setattr(sys, "argv", [*command, *short])
                 runpy.run_path(command[0], run_name="__main__")
             else:
                 result = foretrain(*cut_short(command, small_study))

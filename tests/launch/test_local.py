@@ -23,9 +23,16 @@ def is_running(pid):
     return status.exists() and "zombie" not in status.read_text()
 
 
-@pytest.mark.parametrize("config", ["jets_tiny", "neuneu_tiny"])
-def test_two_processes_give_the_losses_of_one(config, foretrain, start, logged, tmp_path):
-    command = ["train", "--config", config, "--config.steps=20", "--json", "--workdir"]
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ("jets_tiny", ["data.validation_jets=600"]),
+        ("neuneu_tiny", ["data.validation=0.01", "model.depth=1"]),
+    ],
+)
+def test_two_processes_give_the_losses_of_one(config, settings, foretrain, start, logged, tmp_path):
+    options = [f"--config.{setting}" for setting in ("steps=20", *settings)]
+    command = ["train", "--config", config, *options, "--json", "--workdir"]
     two = start(*TWO, *command, workdir := tmp_path / """it's "two" $HOME""")
     out, err = two.communicate(timeout=600)
     assert two.returncode == 0, err
@@ -38,7 +45,7 @@ def test_two_processes_give_the_losses_of_one(config, foretrain, start, logged, 
 def test_sigterm_to_one_saves_all_and_a_death_stops_all(
     foretrain, smallest_run, start, logged, wait_for, tmp_path
 ):
-    command = ["train", *smallest_run, "--workdir", tmp_path]
+    command = ["train", *smallest_run, "--config.steps=600", "--workdir", tmp_path]
     job = start(*TWO, *command)
     wait_for(lambda: logged(tmp_path) or job.poll() is not None)
     os.kill(children(job)[1], signal.SIGTERM)

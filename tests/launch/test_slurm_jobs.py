@@ -61,7 +61,7 @@ def test_two_processes_save_on_the_warning_and_are_requeued(
 ):
     (tmp_path / "site.toml").write_text("""setup = ["A='set up'", 'echo "$A" >> trace']""")
     workdir = tmp_path / "it's a run"
-    command = ["train", *smallest_run, "--workdir", workdir]
+    command = ["train", *smallest_run, "--config.steps=240", "--workdir", workdir]
     options = ["--processes-per-node", 2, "--time", 30, "--site", "site.toml"]
     job = submit(cluster, tmp_path, *options, "--", *command)["run"]
     wait_for(lambda: logged(workdir))
@@ -71,7 +71,7 @@ def test_two_processes_save_on_the_warning_and_are_requeued(
     assert re.search(r"Restarts=1 .*ExitCode=0:0", cluster("scontrol", "show", "job", job)), output
     record = json.loads((workdir / "run.json").read_text())
     assert record["processes"] == 2 and f"saved at step {record['resumed_from']}." in output
-    assert logged(workdir, "step") == list(range(1, 601))
+    assert logged(workdir, "step") == list(range(1, 241))
     assert (tmp_path / "trace").read_text() == "set up\n" * 2
 
 
