@@ -150,6 +150,7 @@ class Block(nnx.Module):
             use_bias=False,
             kernel_init=_matrix_init(config),
             dtype=config.dtype,
+            dot_general=_product,
             rngs=rngs,
         )
         branch_gain = 1.0 if config.init == "original" else 0.5
@@ -219,6 +220,26 @@ class Norm(nnx.Module):
         x = x.astype(jnp.float32)
         scale = jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + NORM_EPSILON)
         return x * scale * self.gain[...]
+
+
+def _product(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
+    if jax.default_backend() != "cpu":
+        return jax.lax.dot_general(x, kernel, axes, **options)
+    return _cpu_product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_jvp
+def _cpu_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return x @ kernel
+
+
+@_cpu_product.defjvp
+def _cpu_product_change(inputs: Any, changes: Any) -> tuple[jax.Array, jax.Array]:
+    """The usual rule. Without the barriers, XLA redoes elementwise work inside slow transposes."""
+    (x, kernel), (x_change, kernel_change) = inputs, changes
+    transposed = jax.lax.optimization_barrier(x.T)
+    change = x_change @ kernel + jnp.einsum("kn,km->nm", transposed, kernel_change)
+    return x @ kernel, jax.lax.optimization_barrier(change)
 
 
 def _call(block: Any, *inputs: jax.Array) -> jax.Array:

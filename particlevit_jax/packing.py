@@ -34,7 +34,7 @@ class Packer:
     @property
     def cpu_rows(self) -> int:
         """How many rows keep their activations and their attention weights in a core's cache."""
-        return max(1, min(1024 // self.row_length, 100_000 // self.row_length**2))
+        return max(1, min(512 // self.row_length, 100_000 // self.row_length**2))
 
     def pack(self, jets: Jets | JetViews, usual_count: int = 0) -> tuple[Batch, np.ndarray]:
         """The batch, and each jet's flat index in its (rows, jets per row) outputs.

@@ -55,7 +55,7 @@ def compiled(task: Task, config: ConfigDict, devices: list[Any] | None = None) -
     }
     scalars = (np.zeros(length, np.float32), np.float32(0), np.int32(length))
     with jax.set_mesh(programs.mesh):
-        found = programs.advance.lower(state, batches, *scalars).compile().memory_analysis()
+        found = programs.whole_span.lower(state, batches, *scalars).compile().memory_analysis()
     assert found is not None
     held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     state_bytes = sum(

@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,7 +33,8 @@ class Meter:
     ) -> None:
         self._task, self._total, self._log = task, config.steps, log
         self._peak_flops, self._on_step = peak_flops, on_step
-        self._pending: list[tuple[range, np.ndarray, jax.Array]] = []
+        self._pending: list[tuple[range, np.ndarray, Any]] = []
+        self._finished: list[Row] = []
         self._clock, self._waited = time.perf_counter(), 0.0
         self._seconds_per_step: list[float] = []
         self._steady = np.zeros(2)  # The seconds since start-up, and those spent waiting.
@@ -41,14 +43,17 @@ class Meter:
     def waited(self, seconds: float) -> None:
         self._waited += seconds
 
-    def dispatched(self, steps: range, rates: np.ndarray, metrics: jax.Array) -> None:
+    def dispatched(self, steps: range, rates: np.ndarray, metrics: Any) -> None:
         self.write(self.collect())
         self._pending.append((steps, rates, metrics))
+        if not isinstance(metrics, jax.Array):  # Those steps are over, so they are timed now.
+            self._finished = self.collect()
 
     def collect(self) -> list[Row]:
         """Waits for the steps in flight, and returns their rows."""
         if not self._pending:
-            return []
+            rows, self._finished = self._finished, []
+            return rows
         steps, rates, metrics = self._pending.pop()
         values = np.asarray(metrics)[: len(steps)].tolist()
         rows = [

@@ -1,5 +1,6 @@
 """The compiled programs of a run: initialise, advance and evaluate."""
 
+import concurrent.futures
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from foretrain.training.task import Loss, Network, Params, Task, network
 
 Arrays = Mapping[str, jax.Array]
 STEP_METRICS = ("loss", "examples", "gradient_norm")
+_EXAMPLES_FOR_LANES = 16  # For each row of a part. A smaller batch does not repay the threads.
 
 
 class State(NamedTuple):
@@ -52,11 +54,17 @@ class Programs:
             out_shardings=self.shardings,
             compiler_options={"xla_backend_optimization_level": 0},  # It runs once.
         )
-        self.advance = jax.jit(
+        self.whole_span = jax.jit(
             self._advance, out_shardings=(self.shardings, everywhere), donate_argnums=0
         )
         self.evaluate = jax.jit(self._evaluate, out_shardings=everywhere)
         self._largest = jax.jit(lambda rows: rows.max(axis=0), out_shardings=everywhere)
+
+    def advance(
+        self, state: State, batches: Arrays, rates: Any, decay: Any, count: Any
+    ) -> tuple[State, Any]:
+        """Takes the first `count` steps of the stack, and returns each one's `STEP_METRICS`."""
+        return self.whole_span(state, batches, rates, decay, count)
 
     def largest(self, values: np.ndarray) -> jax.Array:
         """The largest of each of `values` on any host, which arrives in the devices' own time."""
@@ -72,23 +80,30 @@ class Programs:
     def _advance(
         self, state: State, batches: Arrays, rates: jax.Array, decay: jax.Array, count: jax.Array
     ) -> tuple[State, jax.Array]:
-        """Takes the first `count` steps of the stack, and returns each one's `STEP_METRICS`.
-
-        With `count` as data, a step is the same code, and gives the same bits, wherever a
-        checkpoint or a restart has cut the stack.
-        """
+        """With `count` as data, a step is the same code, and gives the same bits, wherever a
+        checkpoint or a restart has cut the stack."""
 
         def step(index: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-            (params, moments), metrics = carry
-            batch = {name: stack[index] for name, stack in batches.items()}
-            gradients, sums = self._summed(jax.grad(self._sums, has_aux=True), params, batch)
-            weight = jnp.maximum(sums["weight"], 1e-9)
-            gradients = jax.tree.map(lambda gradient: gradient / weight, gradients)
-            row = jnp.stack([sums["loss"] / weight, sums["weight"], optax.tree.norm(gradients)])
-            state = State(*self._optimiser.update(params, gradients, moments, rates[index], decay))
-            return state, metrics.at[index].set(row)
+            state, row = self._update(
+                carry[0], [self._gradients(carry[0].params, batches, index)], rates[index], decay
+            )
+            return state, carry[1].at[index].set(row)
 
         return jax.lax.fori_loop(0, count, step, (state, jnp.zeros((len(rates), 3))))
+
+    def _gradients(self, params: Params, batches: Arrays, index: Any, lane: Any = None) -> Any:
+        batch = {name: stack[index] for name, stack in batches.items()}
+        return self._summed(jax.grad(self._sums, has_aux=True), params, batch, lane)
+
+    def _update(
+        self, state: State, shares: list[Any], rate: jax.Array, decay: jax.Array
+    ) -> tuple[State, jax.Array]:
+        gradients, sums = functools.reduce(optax.tree.add, shares)
+        weight = jnp.maximum(sums["weight"], 1e-9)
+        gradients = jax.tree.map(lambda gradient: gradient / weight, gradients)
+        row = jnp.stack([sums["loss"] / weight, sums["weight"], optax.tree.norm(gradients)])
+        updated = self._optimiser.update(state.params, gradients, state.optimiser, rate, decay)
+        return State(*updated), row
 
     def _evaluate(self, params: Params, batches: Arrays) -> dict[str, jax.Array]:
         batch = {name: stack[0] for name, stack in batches.items()}
@@ -98,11 +113,11 @@ class Programs:
         sums = self._loss(self._model.bind(params), batch)
         return sums["loss"], sums
 
-    def _summed(self, function: Any, params: Params, batch: Arrays) -> Any:
-        """`function(params, batch)`, added up over the parts that the batch is computed in."""
+    def _summed(self, function: Any, params: Params, batch: Arrays, lane: Any = None) -> Any:
+        """`function(params, batch)`, added up over the batch's parts, or over one lane's."""
         shards, rows = row_shards(self.mesh), len(next(iter(batch.values())))
         count = rows // (shards * self._part_rows) if self._part_rows else self._accumulation
-        if count == 1:
+        if count == 1 and lane is None:
             return function(params, batch)
         # Every part takes rows from every device, so that no row has to move.
         parts = {
@@ -119,7 +134,8 @@ class Programs:
             )
 
         zeros = optax.tree.zeros_like(jax.eval_shape(on_part, needed))
-        return jax.lax.fori_loop(0, needed, lambda i, sums: optax.tree.add(sums, on_part(i)), zeros)
+        bounds = (0, needed) if lane is None else needed * (lane + jnp.arange(2)) // 2
+        return jax.lax.fori_loop(*bounds, lambda i, sums: optax.tree.add(sums, on_part(i)), zeros)
 
     def padded_rows(self, rows: int) -> int:
         """The rows that a host must supply so that they divide among its devices and the parts."""
@@ -130,18 +146,56 @@ class Programs:
         return rows + -rows % multiple
 
 
-_cached_programs = functools.lru_cache(maxsize=8)(Programs)
+class LanePrograms(Programs):
+    """For one CPU. XLA spreads small operations badly over cores, so parts run side by side.
+
+    There are always two lanes, so that the order of the sums does not depend on the machine.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._by_shapes: dict[Any, Any] = {}
+        self._apply = jax.jit(self._update, out_shardings=(self.shardings, None), donate_argnums=0)
+
+    def advance(
+        self, state: State, batches: Arrays, rates: Any, decay: Any, count: Any
+    ) -> tuple[State, Any]:
+        shapes = tuple(array.shape for array in batches.values())
+        if shapes not in self._by_shapes:  # Ahead of time, or each thread would compile it.
+            lowered = jax.jit(self._gradients).lower(state.params, batches, count, count)
+            self._by_shapes[shapes] = lowered.compile()
+
+        def share(index: int, lane: int) -> Any:
+            return self._by_shapes[shapes](state.params, batches, np.int32(index), np.int32(lane))
+
+        rows = []
+        # JAX runs what one thread dispatches in order, so each lane needs its own.
+        with concurrent.futures.ThreadPoolExecutor(1) as beside:
+            for index in range(count):
+                shares = beside.submit(share, index, 1), share(index, 0)
+                both = [shares[0].result(), shares[1]]
+                state, row = self._apply(state, both, rates[index], decay)
+                rows.append(row)
+        return state, np.array(jax.device_get(rows))
+
+
+@functools.lru_cache(maxsize=8)
+def _cached_programs(kind: type[Programs], *arguments: Any) -> Programs:
+    return kind(*arguments)
 
 
 def programs_for(task: Task, config: ConfigDict, mesh: Mesh) -> Programs:
     """Runs that differ only in seed, length, rate or decay get the same programs."""
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     share = -(-config.batch_size // row_shards(mesh))
+    part_rows = min(task.cpu_rows, share) if on_cpu and config.mesh.accumulation == 1 else 0
+    in_lanes = mesh.size == 1 and 0 < _EXAMPLES_FOR_LANES * part_rows <= share
     return _cached_programs(
+        LanePrograms if in_lanes else Programs,
         network(task.model, task.architecture),
         task.loss,
         Optimiser.from_config(config.optimiser),
         mesh,
         config.mesh.accumulation,
-        min(task.cpu_rows, share) if on_cpu and config.mesh.accumulation == 1 else 0,
+        part_rows,
     )
