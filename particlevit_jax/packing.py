@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from foretrain.training.task import Batch
-from particlevit_jax.jets.table import COLUMNS, Jets, ranks
+from particlevit_jax.jets.table import Jets, ranks
 from particlevit_jax.jets.views import JetViews
 
 _SLOT_MULTIPLE = 8  # Vector units like it, and cuDNN needs an even length.
@@ -48,20 +48,12 @@ class Packer:
         rows = self._row_count(row.max(initial=0) + 1, max(len(views), usual_count))
 
         first_slots, slots = row * self.row_length + offset, rows * self.row_length
-        order = np.argsort(first_slots)
-        placed, first_slots = views.take(present[order]), first_slots[order]
-        # The rows, end to end, are stretches of padding and jets in turn.
-        edges = np.column_stack([first_slots, first_slots + 1 + placed.counts]).ravel()
-        lengths = np.diff(edges, prepend=0, append=slots)
-        numbers, shifts = np.zeros(len(lengths), np.int32), np.zeros(len(lengths), np.int64)
-        numbers[1::2], shifts[1::2] = column[order] + 1, placed.starts - first_slots - 1
-        shifts[::2] = -slots  # Clipped to the first row, and then wiped.
-        segments, sources = np.repeat(numbers, lengths), np.repeat(shifts, lengths)
-        sources += np.arange(slots)
-        sources[first_slots] = 0
-        source = views.particles if len(present) else np.zeros((1, len(COLUMNS)), np.float32)
-        particles = source.take(sources, axis=0, mode="clip")
-        particles[first_slots] = particles[np.flatnonzero(segments == 0)] = 0
+        counts = views.counts[present]
+        particles = views.take(present).laid_out(first_slots + 1, slots)
+        changes = np.zeros(slots + 1, np.int32)
+        changes[first_slots] = column + 1
+        changes[first_slots + 1 + counts] -= column + 1
+        segments = np.cumsum(changes[:-1], dtype=np.int32)
 
         places = np.full(len(views), -1)
         places[present] = row * self.jets_per_row + column

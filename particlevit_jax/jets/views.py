@@ -7,6 +7,8 @@ import numpy as np
 
 from particlevit_jax.jets.table import Jets, ranks
 
+_MANY_JETS = 512
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class JetViews:
@@ -33,6 +35,34 @@ class JetViews:
             self.particles, self.starts[indices], self.counts[indices], self.labels[indices]
         )
 
+    def laid_out(self, places: np.ndarray, rows: int) -> np.ndarray:
+        """`rows` of zeros, with each jet's particles from its row in `places`."""
+        source = np.ascontiguousarray(self.particles)
+        target = np.zeros((rows, *source.shape[1:]), source.dtype)
+        if len(self) < _MANY_JETS:
+            within = ranks(self.counts)
+            sources = np.repeat(self.starts, self.counts) + within
+            target[np.repeat(places, self.counts) + within] = source.take(sources, axis=0)
+            return target
+        # Jets of one length are copied whole, which is quicker than a particle at a time.
+        order = np.argsort(
+            self.counts.astype(np.min_scalar_type(self.counts.max())), kind="stable"
+        )  # A radix sort.
+        starts, places, first = self.starts[order], places[order], 0
+        for count, jets in enumerate(np.bincount(self.counts).tolist()):
+            if count and jets:
+                alike = slice(first, first + jets)
+                _stretches(target, count)[places[alike]] = _stretches(source, count)[starts[alike]]
+            first += jets
+        return target
+
     def gathered(self) -> Jets:
-        sources = np.repeat(self.starts, self.counts) + ranks(self.counts)
-        return Jets(self.particles.take(sources, axis=0, mode="clip"), self.counts, self.labels)
+        ends = np.cumsum(self.counts)
+        particles = self.laid_out(ends - self.counts, int(self.counts.sum()))
+        return Jets(particles, self.counts, self.labels)
+
+
+def _stretches(table: np.ndarray, rows: int) -> np.ndarray:
+    """A view whose k-th item is the bytes of `rows` rows of `table`, from the k-th."""
+    width = table.shape[1] * table.itemsize
+    return np.ndarray(len(table) + 1 - rows, f"V{rows * width}", table, 0, (width,))
