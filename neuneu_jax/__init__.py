@@ -1,5 +1,7 @@
-"""NeuNeu: where a running model's benchmark scores will end, and which run will win."""
+"""NeuNeu: where a running model's loss and benchmark scores will end, and which run will win."""
 
+from neuneu_jax.curves.forecasts import LossForecast, forecast_loss
+from neuneu_jax.curves.watching import Watch, watch
 from neuneu_jax.evaluation.scoring import Evaluation, evaluate
 from neuneu_jax.family import NeuNeuFamily
 from neuneu_jax.forecasting.forecaster import Forecaster
@@ -14,12 +16,16 @@ __all__ = [
     "Forecast",
     "Forecaster",
     "Log",
+    "LossForecast",
     "NeuNeuFamily",
     "Ranking",
+    "Watch",
     "compute_losses",
     "evaluate",
     "forecast",
+    "forecast_loss",
     "load",
     "rank",
     "read_log",
+    "watch",
 ]

@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
@@ -16,7 +16,7 @@ from foretrain.io import InputError
 from foretrain.training import memory
 from foretrain.training.config import check_config
 from foretrain.training.family import Size, completed, find_family
-from scaling_study import forecasts
+from scaling_study import forecasts, watching
 from scaling_study.grid import Cell, Grid
 from scaling_study.runner import Job
 from scaling_study.settings import check_settings
@@ -34,6 +34,7 @@ class Run(Job):
     flops: float  # The cell's budget, rounded to whole steps.
     branch: tuple[str, int] | None = None  # The folder of the run that it leaves, and the step.
     watched: bool = False  # Whether NeuNeu forecasts it at a fifth.
+    sealed_loss: str = ""  # Of a target: the metric that is set against the seal as it trains.
 
     @property
     def shape(self) -> tuple[Size, int]:
@@ -43,11 +44,18 @@ class Run(Job):
         config, build = self.config, find_family(self.config).build_task
         if limit := memory.device_memory(config):
             config = memory.fitted(config, limit, lambda c: memory.compiled(build(c), c), self.name)
+        watchers = [forecasts.forecast_at_a_fifth(workdir, self)] if self.watched else []
+        watchers += [watching.Watcher(workdir, self, self.sealed_loss)] if self.sealed_loss else []
+
+        def on_step(row: Mapping[str, Any]) -> None:
+            for watcher in watchers:
+                watcher(row)
+
         training.train(
             build(config),
             config,
             workdir / self.folder,
-            on_step=forecasts.forecast_at_a_fifth(workdir, self) if self.watched else None,
+            on_step=on_step,
             branch=(workdir / self.branch[0], self.branch[1]) if self.branch else None,
         )
 
@@ -131,7 +139,10 @@ class Design:
 
     def targets(self, rule: Rule, cells: Sequence[Cell]) -> list[Run]:
         runs = [self.run(f"target_{self.grid.name(cell)}", cell, rule) for cell in cells]
-        return [dataclasses.replace(run, watched=self.watches) for run in runs]
+        return [
+            dataclasses.replace(run, watched=self.watches, sealed_loss=self.settings.loss)
+            for run in runs
+        ]
 
     def run(
         self, name: str, cell: Cell, rule: Rule, seed_name: str = "", typical: float = 0.0

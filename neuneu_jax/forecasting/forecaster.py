@@ -19,8 +19,6 @@ from neuneu_jax.logs.histories import Histories
 from neuneu_jax.networks import lcpfn
 from neuneu_jax.networks.features import describe
 
-COLUMNS = ["q10", "q25", "q50", "q75", "q90"]
-
 
 @dataclasses.dataclass(frozen=True)
 class Questions:

@@ -1,7 +1,7 @@
 """From a log and the steps of interest to forecasts, with the warnings that they need."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,14 @@ from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
 from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
-from neuneu_jax.forecasting.forecaster import COLUMNS, Forecaster, Questions, tidy_quantiles
-from neuneu_jax.forecasting.loading import SHIPPED, load
+from neuneu_jax.curves.plans import Planner, ScheduleLike
+from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
+from neuneu_jax.forecasting.loading import SHIPPED, SHIPPED_FOR_HISTORY, load
+from neuneu_jax.forecasting.with_history import History
 from neuneu_jax.logs import Log, LogLike, read_log
 from neuneu_jax.logs.histories import SERIES, Histories
 from neuneu_jax.logs.names import chance_level
-from neuneu_jax.logs.records import MAX_ROWS
-from neuneu_jax.logs.tabular import read_targets
+from neuneu_jax.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
 
 FEWEST_OBSERVATIONS = 3
 
@@ -29,6 +30,10 @@ class Forecast:
     log: Log
     forecaster: Forecaster
     losses: Any = None
+    _: dataclasses.KW_ONLY
+    history: History | None = None
+    # run, earlier_run, weight: the finished runs behind each run's forecasts.
+    leans_on: pd.DataFrame = dataclasses.field(default_factory=lambda: leaning_table({}))
 
     def report(self, path: paths.PathLike) -> None:
         """Writes a page with a fan chart for each series."""
@@ -44,6 +49,9 @@ def forecast(
     at: TableLike | None = None,
     model: paths.PathLike | Forecaster = SHIPPED,
     losses: Any = None,
+    history: LogLike | None = None,
+    history_model: paths.PathLike | Forecaster = SHIPPED_FOR_HISTORY,
+    schedule: ScheduleLike = None,
 ) -> Forecast:
     """Forecasts each score of a log. A series that cannot be forecast gets a warning and no row.
 
@@ -55,20 +63,36 @@ def forecast(
       model: A checkpoint, or what `load` returns.
       losses: For a model with a loss encoder: the last checkpoint's losses as an array or a `.npy`
         file, a folder with `step<N>/word_losses*.npy`, or an `.npz` of `run`, `step` and `losses`.
+      history: Finished runs of the same family, in any form that `read_log` takes.
+      history_model: The network that reads them, and corrects `model`.
+      schedule: As for `forecast_loss`. Scores take only each run's end from it.
     """
     log = read_log(log)
     if log.diverged and log.scores["run"].isin(log.diverged).all():
         raise InputError(_diverged(log, log.diverged))
     log.require_scores()
-    answer = forecast_targets(log, _targets(log, to, at), model, losses)
+    ends = Planner.of(schedule).stated_ends(log, list(log.scores["run"].unique()))
+    log = dataclasses.replace(log, planned_end=ends) if schedule is not None else log
+    targets = read_wanted(log.scores[SERIES].drop_duplicates(), ends, to, at)
+    answer = forecast_targets(log, targets, model, losses, history_of(history, log, history_model))
     # Models forecast scores, and an error rate comes back as it was logged.
     table, errors = answer.table, answer.table["task"].isin(log.error_rates)
     table.loc[errors, COLUMNS] = (1 - table.loc[errors, COLUMNS[::-1]].to_numpy()).round(7)
     return answer
 
 
+def history_of(
+    history: LogLike | None, log: Log, model: paths.PathLike | Forecaster
+) -> History | None:
+    return None if history is None else History.of(read_log(history), log, load(model))
+
+
 def forecast_targets(
-    log: Log, targets: pd.DataFrame, model: paths.PathLike | Forecaster, losses: Any
+    log: Log,
+    targets: pd.DataFrame,
+    model: paths.PathLike | Forecaster,
+    losses: Any,
+    history: History | None = None,
 ) -> Forecast:
     """`targets` has a row of run, task and step for each forecast."""
     histories, names = Histories.from_table(log.scores)
@@ -83,9 +107,14 @@ def forecast_targets(
     forecaster, targets = load(model), targets[usable].reset_index(drop=True)
     questions = Questions(histories, names, series[usable], targets["step"].to_numpy(), log, losses)
     table = targets.assign(step=whole_if_possible(targets["step"]))
-    table[COLUMNS] = tidy_quantiles(forecaster.answer(questions))
+    answers, weights = forecaster.answer(questions), dict[str, dict[str, float]]()
     warnings = [*log.warnings, *faults, *_cautions(questions, log, forecaster)]
-    return Forecast(table, warnings, log, forecaster, losses)
+    if history:
+        answers, weights = history.correct(questions, answers)
+        warnings += history.warnings
+    table[COLUMNS] = tidy_quantiles(answers)
+    leans_on = leaning_table(weights)
+    return Forecast(table, warnings, log, forecaster, losses, history=history, leans_on=leans_on)
 
 
 def _diverged(log: Log, runs: Iterable[str]) -> str:
@@ -94,45 +123,6 @@ def _diverged(log: Log, runs: Iterable[str]) -> str:
         f"No forecast for {named}: the run has diverged, as its log ends in NaN or infinity. "
         "Restart it from an earlier checkpoint, or cut the log short with --until."
     )
-
-
-def whole_if_possible(steps: pd.Series) -> pd.Series:
-    return steps.astype(int) if ((steps % 1 == 0) & (steps < 2**63)).all() else steps
-
-
-def require_ends(ends: Mapping[str, float], runs: Iterable[str], options: str) -> None:
-    if unknown := [run for run in runs if run not in ends]:
-        raise InputError(f"The log does not say when {listing(unknown)} will end. Give {options}.")
-
-
-def finite_steps(to: Any) -> np.ndarray:
-    steps = pd.unique(np.asarray(to, float).reshape(-1))
-    if not len(steps) or not np.isfinite(steps).all():
-        raise InputError(f"--to is {to}. Give one or more finite steps.")
-    return steps
-
-
-def _targets(log: Log, to: Any, at: TableLike | None) -> pd.DataFrame:
-    """Rows of run, task and step."""
-    series = log.scores[SERIES].drop_duplicates()
-    if to is not None and at is not None:
-        raise InputError("Both --to and --at were given. Give one of them.")
-    if to is None and at is None:
-        require_ends(log.planned_end, series["run"].unique(), "--to STEP or --at TABLE")
-        return series.assign(step=series["run"].map(log.planned_end).astype(float))
-    if at is None:
-        wanted = pd.DataFrame({"step": finite_steps(to)})
-    else:
-        wanted = read_targets(at, tuple(SERIES))
-    keys = [key for key in SERIES if key in wanted]
-    if keys:
-        return wanted.merge(series, "left", on=keys).fillna("*")[[*SERIES, "step"]]
-    if len(series) * len(wanted) > MAX_ROWS:
-        raise InputError(
-            f"{len(series):,} series at {len(wanted):,} steps is more than {MAX_ROWS:,} "
-            "forecasts. Ask for fewer steps."
-        )
-    return series.merge(wanted, "cross")
 
 
 def _unanswerable(

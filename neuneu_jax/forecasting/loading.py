@@ -4,10 +4,15 @@ from foretrain.io import paths
 from foretrain.training.family import FamilyLike, find_family
 from neuneu_jax.forecasting.forecaster import Forecaster, LCPFNForecaster, RelativeForecaster
 from neuneu_jax.forecasting.published import PublishedForecaster
+from neuneu_jax.forecasting.with_history import SiblingForecaster
 from neuneu_jax.networks.checkpoints import NeuNeuWeights
 
-SHIPPED = "neuneu-small"
-_FORECASTERS = {"relative": RelativeForecaster, "lcpfn": LCPFNForecaster}
+SHIPPED, SHIPPED_FOR_HISTORY = "neuneu-small", "neuneu-siblings"
+_FORECASTERS = {
+    "relative": RelativeForecaster,
+    "lcpfn": LCPFNForecaster,
+    "siblings": SiblingForecaster,
+}
 
 
 def load(

@@ -5,27 +5,32 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from foretrain.io import kinds, paths
+from foretrain.io import paths
 from foretrain.io.errors import InputError, listing, suggest
 from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
+from neuneu_jax.curves.forecasts import forecast_wanted, is_short
+from neuneu_jax.curves.plans import Planner, ScheduleLike
+from neuneu_jax.curves.reading import Losses
 from neuneu_jax.forecasting import forecasts
 from neuneu_jax.forecasting.forecaster import Forecaster
-from neuneu_jax.forecasting.loading import SHIPPED
+from neuneu_jax.forecasting.loading import SHIPPED, SHIPPED_FOR_HISTORY
+from neuneu_jax.forecasting.with_history import History
 from neuneu_jax.logs import Log, LogLike, read_log
 from neuneu_jax.logs.groups import subtasks
 from neuneu_jax.logs.histories import SERIES, Histories
-from neuneu_jax.logs.names import is_of_training
 from neuneu_jax.logs.tabular import read_targets
+from neuneu_jax.targets import finite_steps, require_ends, whole_if_possible
 
 KEEP, STOP, UNDECIDED = "keep", "stop", "too early to say"
 CRITERIA = ("accuracy", "loss")
 _SURE = 0.8  # The probability from which a run is kept.
 _TASK_CORRELATION = 0.3  # Between the errors of one run's forecasts for two tasks.
+_RUN_CORRELATION = 0.5  # Between the errors of two runs of a sweep.
 # Errors follow Student's t with 4 degrees of freedom, whose 90% quantile is this.
 _FREEDOM, _T90 = 4, 1.5332
-_Z90 = 1.2816
 _DRAWN_VALUES = 2_000_000
 
 
@@ -49,19 +54,23 @@ def rank(
     risk: float = 0.05,
     model: paths.PathLike | Forecaster = SHIPPED,
     losses: Any = None,
+    schedule: ScheduleLike = None,
+    history: LogLike | None = None,
+    history_model: paths.PathLike | Forecaster = SHIPPED_FOR_HISTORY,
 ) -> Ranking:
     """Forecasts each run to its own end, and gives its probability of being among the `best`.
 
     Args:
       log: What `read_log` returns, or anything that it takes.
-      to: The step at which every run ends. By default, the end that the log states for each.
+      to: The step at which every run ends. By default, the end of each one's schedule.
       at: In place of `to`, a table of each `run` and the `step` at which it ends.
       on: "accuracy" is the mean of the tasks that every run has. "loss" is the validation loss,
         or else a perplexity, bits per byte or the training loss. The default is "accuracy" if the
         log has scores.
       loss_name: Which loss, if the log has several.
-      risk: The least likely runs are stopped while their probabilities add up to at most this.
-      model, losses: As for `forecast`.
+      risk: The accepted chance of stopping a winner, over all the times that this is asked.
+      model, losses, history, history_model: As for `forecast`.
+      schedule: As for `forecast_loss`.
     """
     if on is not None and on not in CRITERIA:
         raise InputError(f"Runs cannot be ranked on {on!r}. {suggest(on, CRITERIA)}")
@@ -72,83 +81,93 @@ def rank(
     log = read_log(log)
     has_only_losses = log.scores.empty and not log.all_losses.empty
     on = on or ("loss" if loss_name or has_only_losses else "accuracy")
-    log, diverged = _without_diverged(log), list(log.diverged)
-    rows = _losses(log, loss_name) if on == "loss" else _shared_tasks(log)
+    planner, found = Planner.of(schedule), Losses.of(log, loss_name) if on == "loss" else None
+    diverged = list(found.diverged if found else log.diverged)
+    log = _without_diverged(log, diverged)
+    rows = log.validation_loss(found.name) if found else _shared_tasks(log)
     runs = pd.Index(rows["run"].unique(), name="run")
     if not 1 <= best < len(runs) + len(diverged):
         raise InputError(
             f"{log.source} has {len(runs) + len(diverged)} run(s) to rank, and --best is {best}. "
             "Give more runs than that, and a --best of at least 1."
         )
-    ends, tasks = _ends(log, runs, to, at), rows["task"].unique()
-    if on == "loss":
-        table, warnings = _loss_outcomes(rows, ends, log.kinds.get(tasks[0]) is kinds.PERPLEXITY)
-        criterion, warnings = tasks[0], [*log.warnings, *warnings]
+    stated = planner.stated_ends(log, list(runs))
+    ends = _ends(stated, runs, to, at)
+    if found:
+        table, correlations, warnings = _loss_outcomes(log, found, ends, planner, history)
+        criterion, merit = found.name, -table["forecast"]
     else:
-        table, warnings = _score_outcomes(log, rows, ends, model, losses)
-        terms = [f"1 - {task}" if task in log.error_rates else task for task in tasks]
+        earlier = forecasts.history_of(history, log, history_model)
+        table, correlations, warnings = _score_outcomes(log, rows, ends, model, losses, earlier)
+        terms = [f"1 - {t}" if t in log.error_rates else t for t in rows["task"].unique()]
         criterion = terms[0] if len(terms) == 1 else f"the mean of {listing(terms)}"
+        merit = table["forecast"]
     if absent := sorted({*log.scores["run"], *log.all_losses["run"]} - set(runs)):
         warnings.append(f"Not ranked, for lack of {criterion}: {listing(absent)}.")
 
-    merit = table["forecast"] * (-1 if on == "loss" else 1)
-    half_width = table.pop("half_width")
-    table.insert(2, "low", (table["forecast"] - half_width).clip(lower=0))
-    table.insert(
-        3, "high", (table["forecast"] + half_width).clip(upper=None if on == "loss" else 1)
-    )
-    judged = table.pop("judged").to_numpy(bool)
-    table["probability"] = probabilities(
-        merit.to_numpy(), half_width.to_numpy(), min(best, len(runs))
-    )
-    table["verdict"] = verdicts(table["probability"].to_numpy(), judged, risk)
-    table.insert(0, "step", forecasts.whole_if_possible(ends))
+    judged, places = table.pop("judged").to_numpy(bool), min(best, len(runs))
+    half_width = (table["high"] - table["low"]).to_numpy() / 2
+    table["probability"] = probabilities(merit.to_numpy(), half_width, places, correlations)
+    table["verdict"] = verdicts(table["probability"].to_numpy(), judged, risk, places)
+    table.insert(0, "step", whole_if_possible(ends))
     order = np.lexsort((-merit, -table["probability"]))
     table = table.iloc[order].reset_index()
     if diverged:
-        steps = [to if to is not None else log.planned_end.get(run, np.nan) for run in diverged]
+        steps = [to if to is not None else stated.get(run, np.nan) for run in diverged]
         stopped = pd.DataFrame(
             {"run": diverged, "step": steps, "probability": 0.0, "verdict": STOP}
         )
         table = pd.concat([table, stopped], ignore_index=True)
-        table["step"] = forecasts.whole_if_possible(table["step"])
-        warnings.append(f"Diverged, with a log that ends in NaN or infinity: {listing(diverged)}.")
+        table["step"] = whole_if_possible(table["step"])
+        warnings.append(f"Diverged, to NaN or far above the best loss so far: {listing(diverged)}.")
     return Ranking(table, criterion, warnings)
 
 
-def _without_diverged(log: Log) -> Log:
-    if not log.diverged:
+def _without_diverged(log: Log, diverged: list[str]) -> Log:
+    if not diverged:
         return log
     scores, losses, others = (
-        None if rows is None else rows[~rows["run"].isin(log.diverged)]
+        None if rows is None else rows[~rows["run"].isin(diverged)]
         for rows in (log.scores, log.losses, log.other_losses)
     )
     sound = dataclasses.replace(log, scores=scores, losses=losses, other_losses=others)
     if sound.scores.empty and sound.all_losses.empty:
         raise InputError(
-            f"Every run of {log.source} has diverged: {listing(log.diverged)}. Stop them, or cut "
+            f"Every run of {log.source} has diverged: {listing(diverged)}. Stop them, or cut "
             "the log short with --until."
         )
     return sound
 
 
-def probabilities(merit: np.ndarray, half_width: np.ndarray, best: int) -> np.ndarray:
-    """Of ending among the `best` highest, with independent errors and these 80% half-widths."""
-    rng, shape = np.random.default_rng(0), (max(_DRAWN_VALUES // len(merit), 200), len(merit))
-    shape = (min(shape[0], 20_000), shape[1])
+def probabilities(
+    merit: np.ndarray, half_width: np.ndarray, best: int, correlations: ArrayLike = 0
+) -> np.ndarray:
+    """Of ending among the `best` highest, with errors of these 80% half-widths.
+
+    `correlations` is a matrix, or one number for every pair.
+    """
+    rng, draws = np.random.default_rng(0), min(max(_DRAWN_VALUES // len(merit), 200), 20_000)
     # Drawn in order of merit, so that the order of the log's rows does not matter.
     order = np.lexsort((half_width, merit))
     scale = np.maximum(half_width[order] / _T90, 1e-9)  # The floor breaks ties fairly.
-    ends = merit[order] + scale * rng.standard_t(_FREEDOM, shape)
-    winners = np.argpartition(-ends, best - 1, axis=1)[:, :best]
-    return np.bincount(order[winners].ravel(), minlength=len(merit)) / len(ends)
+    errors = rng.standard_normal((draws, len(merit)))
+    if (correlations := np.asarray(correlations)).ndim:
+        errors = errors @ np.linalg.cholesky(correlations[np.ix_(order, order)]).T
+    else:
+        errors *= np.sqrt(1 - correlations)
+        errors += np.sqrt(correlations) * rng.standard_normal((draws, 1))
+    errors *= np.sqrt(_FREEDOM / rng.chisquare(_FREEDOM, (draws, 1)))
+    winners = np.argpartition(-merit[order] - scale * errors, best - 1, axis=1)[:, :best]
+    return np.bincount(order[winners].ravel(), minlength=len(merit)) / draws
 
 
-def verdicts(probability: np.ndarray, judged: np.ndarray, risk: float) -> np.ndarray:
-    """Runs that are not `judged` have too little history for either verdict."""
-    order = np.argsort(probability, kind="stable")
-    stopped = np.empty(len(order), bool)
-    stopped[order] = np.cumsum((probability * judged)[order]) <= risk
+def verdicts(probability: np.ndarray, judged: np.ndarray, risk: float, best: int) -> np.ndarray:
+    """Each run that can lose has an equal share of the risk.
+
+    A run is stopped only once, so however often this is asked, the chances of the stopped runs add
+    up to at most `risk`. Runs that are not `judged` have too little history for either verdict.
+    """
+    stopped = probability <= risk / max(len(probability) - best, 1)
     return np.select([~judged, stopped, probability >= _SURE], [UNDECIDED, STOP, KEEP], UNDECIDED)
 
 
@@ -166,63 +185,48 @@ def _shared_tasks(log: Log) -> pd.DataFrame:
     return rows[~rows["task"].isin(subtasks(rows))]
 
 
-def _losses(log: Log, name: str | None) -> pd.DataFrame:
-    known = list(log.all_losses["task"].unique())
-    if not known:
-        raise InputError(
-            f"{log.source} has no validation loss. Add a val_loss column, name one with --kind "
-            "NAME=loss, or rank on accuracy."
-        )
-    if name is None and log.losses.empty:
-        name = min(known, key=is_of_training)
-    rows = log.validation_loss(name)
-    lowest = log.kinds.get(rows["task"].iloc[0], kinds.LOSS).lowest
-    if (bad := rows["loss"] <= lowest).any():
-        raise InputError(
-            f"The {rows['task'].iloc[0]} of {listing(rows.loc[bad, 'run'].unique())} is not "
-            f"above {lowest:g} throughout. Correct it, or choose another loss with --loss-name."
-        )
-    return rows
-
-
-def _ends(log: Log, runs: pd.Index, to: float | None, at: TableLike | None) -> pd.Series:
+def _ends(
+    stated: dict[str, float], runs: pd.Index, to: float | None, at: TableLike | None
+) -> pd.Series:
     if to is not None and at is not None:
         raise InputError("Both --to and --at were given. Give one of them.")
     if to is not None:
-        return pd.Series(forecasts.finite_steps(to)[0], runs)
-    ends = dict(log.planned_end)
+        return pd.Series(finite_steps(to)[0], runs)
+    ends = dict(stated)
     if at is not None:
         given = read_targets(at, ("run",)).drop_duplicates()
         if "run" not in given or given["run"].duplicated().any():
             raise InputError("--at must give one end for each run. Use the columns run and step.")
         ends |= dict(zip(given["run"], given["step"], strict=True))
-    forecasts.require_ends(ends, runs, "--to STEP, or a row for each run in --at TABLE")
+    require_ends(ends, runs, "--to STEP, or a row for each run in --at TABLE")
     return pd.Series(ends, dtype=float).reindex(runs)
 
 
-def _running(histories: Histories, names: pd.Index, ends: pd.Series) -> np.ndarray:
-    """Which series have yet to reach their run's end."""
-    last, end = histories.step[histories.last], ends[names.get_level_values("run")].to_numpy()
+def _running(runs: pd.Index, last: np.ndarray, ends: pd.Series) -> np.ndarray:
+    """Which series, of these `runs` and `last` steps, have yet to reach their run's end."""
+    end = ends[runs].to_numpy()
     if (past := end < last).any():
         first = past.argmax()
         raise InputError(
-            f"The end of {names[first][0]}, step {step_text(end[first])}, is in the past: its log "
+            f"The end of {runs[first]}, step {step_text(end[first])}, is in the past: its log "
             f"reaches step {step_text(last[first])}. Give a later one, or cut the log with --until."
         )
     return end > last
 
 
 def _score_outcomes(
-    log: Log, rows: pd.DataFrame, ends: pd.Series, model: Any, losses: Any
-) -> tuple[pd.DataFrame, list[str]]:
+    log: Log, rows: pd.DataFrame, ends: pd.Series, model: Any, losses: Any, history: History | None
+) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
+    """The table, the correlation of any two runs' errors, and warnings."""
     histories, names = Histories.from_table(rows)
-    running, latest = _running(histories, names, ends), histories.value[histories.last]
+    running = _running(names.get_level_values("run"), histories.step[histories.last], ends)
+    latest = histories.value[histories.last]
     series = pd.DataFrame({"latest": latest, "forecast": latest, "width": 0.0}, names)
     warnings = list(log.warnings)
     if running.any():
         targets = names[running].to_frame(index=False)
         targets["step"] = ends[targets["run"]].to_numpy()
-        answer = forecasts.forecast_targets(log, targets, model, losses)
+        answer = forecasts.forecast_targets(log, targets, model, losses, history)
         found, warnings = answer.table.set_index(SERIES), answer.warnings
         series.loc[running, "forecast"] = found["q50"]
         series.loc[running, "width"] = (found["q90"] - found["q10"]) / 2
@@ -240,37 +244,28 @@ def _score_outcomes(
     if forecasts.at_chance(histories, names, log)[running].all() and running.any():
         judged[:] = False
         warnings.append("Every score is still at chance, so none can decide. Try --on loss.")
-    table = means[["latest", "forecast"]].assign(half_width=np.sqrt(variance), judged=judged)
-    return table, warnings
+    low, high = ((means["forecast"] + sign * np.sqrt(variance)).clip(0, 1) for sign in (-1, 1))
+    table = means[["latest", "forecast"]].assign(low=low, high=high, judged=judged)
+    return table, np.array(_RUN_CORRELATION), warnings
 
 
 def _loss_outcomes(
-    rows: pd.DataFrame, ends: pd.Series, is_perplexity: bool
-) -> tuple[pd.DataFrame, list[str]]:
-    from neuneu_jax.forecasting import (
-        loss_curves,  # Only this needs `fitting`, which is slow to import.
-    )
-
-    if is_perplexity:  # It is the logarithm that follows a power law.
-        table, warnings = _loss_outcomes(rows.assign(loss=np.log(rows["loss"])), ends, False)
-        table[["latest", "forecast"]] = np.exp(table[["latest", "forecast"]])
-        return table.assign(half_width=table["half_width"] * table["forecast"]), warnings
-    histories, names = Histories.from_table(rows, "loss")
-    running, latest = _running(histories, names, ends), histories.value[histories.last]
-    runs, short = names.get_level_values("run"), histories.count < loss_curves.FEWEST_POINTS
-    # With no curve to go on, the loss may end anywhere near where it is.
-    columns = {"latest": latest, "forecast": latest, "half_width": 0.25 * latest * running}
-    table = pd.DataFrame(columns | {"backtest_error": np.nan, "judged": ~(running & short)}, runs)
-    if len(fitted := runs[running & ~short]):
-        chosen, _ = Histories.from_table(rows[rows["run"].isin(fitted)], "loss")
-        loss, deviation, error = loss_curves.extrapolate(chosen, ends[fitted].to_numpy())
-        table.loc[fitted, ["forecast", "half_width", "backtest_error"]] = np.column_stack(
-            [loss, _Z90 * deviation, error]
-        )
-    warnings = []
-    if (running & short).any():
-        warnings.append(
-            f"The history is short, under {loss_curves.FEWEST_POINTS} losses, for "
-            f"{listing(runs[running & short])}. The latest loss stands in for a forecast."
-        )
-    return table.reindex(ends.index), warnings
+    log: Log, losses: Losses, ends: pd.Series, planner: Planner, history: LogLike | None
+) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
+    """The table, the correlations of its errors, and warnings."""
+    last = np.array([(step[-1], values[-1]) for step, values in map(losses.series.get, ends.index)])
+    running, latest = _running(ends.index, last[:, 0], ends), losses.as_logged(last[:, 1])
+    columns = {"latest": latest, "forecast": latest, "low": latest, "high": latest}
+    table = pd.DataFrame(columns | {"backtest_error": np.nan, "judged": True}, ends.index)
+    correlations, warnings = np.eye(len(ends)), list(log.warnings)
+    if running.any():
+        wanted = ends[running].rename("step").reset_index()
+        earlier = None if history is None else read_log(history)
+        found = forecast_wanted(log, losses, wanted, planner, earlier)
+        curves = list(found.curves.running.values())
+        table.loc[running, ["forecast", "low", "high"]] = found.table[["q50", "q10", "q90"]].values
+        table.loc[running, "backtest_error"] = list(found.backtest_errors.values())
+        table.loc[running, "judged"] = [not is_short(curve) for curve in curves]
+        correlations[np.ix_(running, running)] = found.correlations()
+        warnings = found.warnings
+    return table, correlations, warnings

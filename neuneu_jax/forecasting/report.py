@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import ticker
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from foretrain.io import outputs, pages, paths
 from foretrain.io.numbers import step_text
-from neuneu_jax.forecasting.forecaster import COLUMNS, Forecaster, Questions, tidy_quantiles
+from neuneu_jax.fans import draw_fan
+from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
+from neuneu_jax.forecasting.with_history import History
 from neuneu_jax.logs import Log
 from neuneu_jax.logs.histories import SERIES, Histories
+from neuneu_jax.targets import COLUMNS
 
 MOST_CHARTS, MOST_ROWS = 120, 2000
 _POINTS, _ACROSS, _PER_FIGURE = 16, 3, 12
@@ -27,6 +28,8 @@ def write_forecast_page(
     log: Log,
     forecaster: Forecaster,
     losses: Any,
+    history: History | None,
+    leans_on: pd.DataFrame,
 ) -> None:
     outputs.check_output(path, outputs.PAGES, log.files)
     histories, names = Histories.from_table(log.scores)
@@ -42,7 +45,9 @@ def write_forecast_page(
     steps = np.linspace(start, drawn["step"].to_numpy(float), _POINTS + 1, axis=1)[:, 1:]
     asked = np.repeat(drawn["series"].to_numpy(), _POINTS)
     questions = Questions(histories, names, asked, steps.ravel(), log, losses)
-    fans = tidy_quantiles(forecaster.answer(questions)).reshape(len(drawn), _POINTS, -1)
+    answers = forecaster.answer(questions)
+    answers = history.correct(questions, answers)[0] if history else answers
+    fans = tidy_quantiles(answers).reshape(len(drawn), _POINTS, -1)
     fans = np.where(is_error[drawn["series"], None, None], 1 - fans[..., ::-1], fans)
 
     sections = []
@@ -60,6 +65,7 @@ def write_forecast_page(
         forecaster=forecaster,
         warnings=warnings,
         sections=sections,
+        leans_on=leans_on,
         count=len(ends),
         drawn=len(drawn),
         rows=ends.head(MOST_ROWS).to_dict("records"),
@@ -77,7 +83,7 @@ def _figure(
         for index, row in enumerate(ends.itertuples()):
             axes = figure.add_subplot(down, across, index + 1)
             observed = histories.rows(row.series)
-            _fan(
+            draw_fan(
                 axes, histories.step[observed], histories.value[observed], steps[index], fans[index]
             )
             room = 100 // across
@@ -86,32 +92,3 @@ def _figure(
         figure.supxlabel("Step", fontsize=9)
         figure.supylabel("Score", fontsize=9)
     return figure
-
-
-def _fan(
-    axes: Axes, seen: np.ndarray, scores: np.ndarray, steps: np.ndarray, fan: np.ndarray
-) -> None:
-    axes.fill_between(steps, fan[:, 0], fan[:, 4], color=pages.BLUE, alpha=0.16, linewidth=0)
-    axes.fill_between(steps, fan[:, 1], fan[:, 3], color=pages.BLUE, alpha=0.28, linewidth=0)
-    axes.plot(steps, fan[:, 2], color=pages.BLUE)
-    axes.plot(
-        seen,
-        scores,
-        color="#1c2330",
-        linewidth=0.9,
-        marker="." if len(seen) < 40 else "",
-        markersize=4,
-    )
-    axes.annotate(
-        f"{fan[-1, 2]:.3f}",
-        (steps[-1], fan[-1, 2]),
-        (3, 0),
-        textcoords="offset points",
-        va="center",
-        fontsize=8,
-        color=pages.BLUE,
-    )
-    axes.set_xlim(0, steps[-1])
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(4))
-    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="") if steps[-1] >= 10 else "{x:g}")
-    axes.tick_params(labelsize=8)

@@ -61,6 +61,12 @@ class Histories:
     def rows(self, series: int | np.integer) -> slice:
         return slice(self.last[series] - self.count[series] + 1, self.last[series] + 1)
 
+    def take(self, series: np.ndarray) -> Self:
+        """Only these series, which are in order."""
+        kept = np.isin(self.series, series)
+        numbers = np.searchsorted(series, self.series[kept])
+        return type(self)(numbers, self.step[kept], self.value[kept], self.run[series])
+
     def extended(self, series: np.ndarray, step: np.ndarray, value: np.ndarray) -> Self:
         """With one more observation at the end of each of `series`."""
         columns = zip((self.series, self.step, self.value), (series, step, value), strict=True)

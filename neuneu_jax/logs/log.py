@@ -11,6 +11,7 @@ from foretrain.io.readings import Quantity, Reading
 from neuneu_jax.logs import names
 from neuneu_jax.logs.histories import SERIES
 from neuneu_jax.logs.judging import KIND_REMEDY, UNKNOWN
+from neuneu_jax.logs.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Log:
     in_percent: frozenset[str] = frozenset()
     diverged: dict[str, float] = dataclasses.field(default_factory=dict)  # The step, by run.
     files: tuple[str, ...] = ()  # Those that were read.
+    settings: Settings = dataclasses.field(default_factory=Settings)
 
     @property
     def all_losses(self) -> pd.DataFrame:
@@ -72,6 +74,11 @@ class Log:
             self.warnings,
         )
 
+    @property
+    def loss_reading(self) -> Reading:
+        """The same, for one who asks about the loss, to whom the scores do not matter."""
+        return dataclasses.replace(self, scores=self.scores.iloc[:0]).reading
+
     def describe(self) -> list[str]:
         """Sentences that say which series were taken and which were not."""
         return self.reading.lines()
@@ -81,7 +88,7 @@ class Log:
             return
         remedy = f"{KIND_REMEDY} " * (UNKNOWN in self.left_out)
         if not self.all_losses.empty:
-            remedy += "Only accuracies and error rates are forecast. `rank --on loss` takes a loss."
+            remedy += "It has a loss, which `forecast --on loss` and `rank --on loss` take."
         elif not remedy:
             remedy = "Give accuracies from 0 to 1, or percentages, at steps after 0."
         said = [*self.warnings[:3], *self.describe()[1:], remedy.strip()]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -57,6 +58,8 @@ class Records:
     folders: dict[str, str] = dataclasses.field(default_factory=dict)  # By run.
     files: list[str] = dataclasses.field(default_factory=list)  # Every one that is a log.
     origins: dict[str, int] = dataclasses.field(default_factory=dict)  # Numbered from 0.
+    settings: list[pd.DataFrame] = dataclasses.field(default_factory=list)  # From tables' columns.
+    optimisers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # By run.
 
     def add(
         self,

@@ -11,7 +11,7 @@ from foretrain.io.errors import listing
 from foretrain.io.stray_rows import SUMMARY, is_summary
 from foretrain.io.tables import DATAFRAME, Table, TableLike, column_key, read_table
 from foretrain.io.units import split_unit
-from neuneu_jax.logs import identity, names
+from neuneu_jax.logs import identity, names, settings
 from neuneu_jax.logs.columns import (
     EXPECTED,
     METRIC,
@@ -175,8 +175,15 @@ class _TableReader:
         if self.score_column:
             self._read_scores(self.score_column)
         self._read_spare_columns()
+        settings.read_columns(self.records, self.table, self.step_column, self._places())
         if self.is_chart:
             identity.join_parts(self.records, since, are_folders=False)
+
+    def _places(self) -> pd.DataFrame:
+        origin = self.records.origins.get(self.name, -1)
+        return pd.DataFrame(
+            {"origin": origin, "family": self.family, "run": self.runs, "step": self.steps}
+        )
 
     def _tasks(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's task, with all that tells it from others, and what its score is said to be."""

@@ -8,7 +8,7 @@ import pandas as pd
 
 from foretrain.io.errors import InputError, listing
 from foretrain.io.kinds import ERROR, LOSS
-from neuneu_jax.logs import identity, judging, names, scales, timeline
+from neuneu_jax.logs import identity, judging, names, scales, settings, timeline
 from neuneu_jax.logs.histories import SERIES
 from neuneu_jax.logs.log import Log
 from neuneu_jax.logs.records import Records
@@ -36,7 +36,9 @@ def tidy(
     rows = pd.concat(records.frames, ignore_index=True)
     rows = rows[np.isfinite(rows["step"])]
     verdicts = judging.judge_names(rows, records, tasks, kind)
+    everything = rows
     rows = identity.with_distinct_runs(rows[rows["task"].isin(verdicts.kinds)], records)
+    stated = settings.of_runs(records, everything, rows["run"], until)
     identity.warn_of_alike_names(rows, records)
     rows = _in_time(timeline.straighten(rows, records), until, verdicts, records)
 
@@ -70,13 +72,14 @@ def tidy(
         dict(left_out),
         list(dict.fromkeys(records.notes)),
         list(dict.fromkeys(records.warnings)),
-        records.planned_end,
+        stated.ends | records.planned_end,
         records.folders,
         other_losses=losses[~held_out].reset_index(drop=True),
         kinds=kinds,
         in_percent=frozenset(in_percent),
         diverged=diverged,
         files=tuple(records.files),
+        settings=stated,
     )
 
 

@@ -51,8 +51,10 @@ def read_our_run(records: Records, folder: epath.Path, run: str) -> None:
             ) from None
     _add_entries(records, entries, run)
     match paths.read_json(folder / OUR_RECORD):
-        case {"config": {"steps": int(end)}}:
+        case {"config": {"steps": int(end), **config}}:
             records.planned_end[run] = end
+            if "optimiser" in config:
+                records.optimisers[run] = config["optimiser"]
     records.folders[run] = str(folder)
 
 

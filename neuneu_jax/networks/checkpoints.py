@@ -13,7 +13,7 @@ from foretrain.io.pytorch import read_pytorch, state_dict
 from foretrain.io.weights import Weights, WrongNetworkError
 from foretrain.training import Family
 from neuneu_jax.logs.loss_vectors import LossInput
-from neuneu_jax.networks import lcpfn, published, relative
+from neuneu_jax.networks import lcpfn, published, relative, siblings
 
 NETWORK = "neuneu"
 _AUTHORS_CHECKPOINTS = (25, 52)  # The fewest and the most in a run that they trained on.
@@ -22,6 +22,7 @@ _AUTHORS_CHECKPOINTS = (25, 52)  # The fewest and the most in a run that they tr
 VARIANTS: dict[str, tuple[Any, Any]] = {
     **dict.fromkeys(published.VARIANTS, (published.Architecture, published.NeuNeu)),
     "relative": (relative.Architecture, relative.RelativeNeuNeu),
+    "siblings": (siblings.Architecture, siblings.SiblingNeuNeu),
     "lcpfn": (lcpfn.Architecture, lcpfn.LCPFN),
 }
 

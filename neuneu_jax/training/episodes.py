@@ -54,7 +54,7 @@ def draw_episodes(
     parts, series, drawn = [], 0, 0
     while series < count:
         steps, accuracy = next(runs)
-        seen, ahead = _cut(rng, steps)
+        seen, ahead = cut(rng, steps)
         # Users log anything from one task to dozens.
         if rng.random() < 0.3:
             accuracy = accuracy[: rng.integers(1, 5)]
@@ -85,7 +85,7 @@ def draw_episodes(
     return describe(histories)._asdict() | targets
 
 
-def _cut(rng: np.random.Generator, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def cut(rng: np.random.Generator, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the observed checkpoints, and of those to predict."""
     if rng.random() < 0.6:
         fraction = rng.lognormal(np.log(0.2), 0.3)

@@ -12,11 +12,12 @@ from ml_collections import ConfigDict
 from foretrain import training
 from foretrain.io import InputError, terminal
 from foretrain.training.config import require_choice, require_range
+from neuneu_jax.forecasting.loading import SHIPPED
 from neuneu_jax.forecasting.published import MeanLosses
 from neuneu_jax.logs import Log, embedded, read_log
 from neuneu_jax.logs.loss_vectors import LossInput, LossVectors
 from neuneu_jax.networks import checkpoints, lcpfn, published
-from neuneu_jax.training import episodes, published_batches, relative_batches
+from neuneu_jax.training import episodes, published_batches, relative_batches, sibling_batches
 
 _CACHED_BYTES = 2**30
 
@@ -24,7 +25,7 @@ _CACHED_BYTES = 2**30
 def default_config() -> ConfigDict:
     config = checkpoints.NeuNeuWeights().default_config()
     config.family = "neuneu_jax.family:NeuNeuFamily"
-    # `variant` is one of the paper's (cnn, average, noloss), relative or lcpfn.
+    # `variant` is one of the paper's (cnn, average, noloss), relative, siblings or lcpfn.
     config.model.members = 5
     config.data = {
         "path": embedded.NAME,  # Anything that `foretrain forecast` reads.
@@ -43,6 +44,7 @@ def default_config() -> ConfigDict:
         "invented": 0.7,  # The fraction of them that come from a prior,
         "lcpfn_share": 0.35,  # and of those, from LC-PFN's and not from ours.
         "distortion": 2.0,  # How much real runs are stretched and shifted; 0 is not at all.
+        "base": SHIPPED,  # The forecaster that the siblings variant learns to correct.
     }
     return config
 
@@ -82,6 +84,15 @@ def task_of(family: training.Family, config: ConfigDict) -> training.Task:
             batches=relative_batches.Batches.draw(scores, config),
             description=description,
             flops_per_example=architecture.flops(episodes.TARGETS),
+            data_files=signatures,
+        )
+
+    if architecture.variant == "siblings":
+        return task(
+            loss=sibling_batches.loss,
+            batches=sibling_batches.Batches.draw(scores, log.settings, config),
+            description=description,
+            flops_per_example=architecture.flops(),
             data_files=signatures,
         )
 

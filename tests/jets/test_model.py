@@ -147,10 +147,15 @@ def test_flops_are_those_of_the_products_in_the_program(width, depth, particles)
     program = jax.make_jaxpr(
         lambda p: net.bind(p)(np.zeros((1, slots, 9)), np.ones((1, slots), int), 1)
     )(net.shapes)
+    steps = [
+        inner
+        for step in program.eqns
+        for inner in (step.params["call_jaxpr"].eqns if "call_jaxpr" in step.params else [step])
+    ]
     embedding, *products = (
         step.outvars[0].aval.size
         * np.prod(np.take(step.invars[0].aval.shape, step.params["dimension_numbers"][0][0]))
-        for step in program.eqns
+        for step in steps
         if step.primitive.name == "dot_general"
     )
     # The embedding's lookups run as a product, but only its two linear maps are counted.

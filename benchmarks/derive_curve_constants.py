@@ -1,0 +1,134 @@
+"""Derives the loss forecaster's constants from real curves, with each source left out in turn.
+
+    python benchmarks/derive_curve_constants.py [--out FILE.json]
+
+The law's six constants minimise the forecast error, every set weighing the same. The errors'
+constants then maximise the likelihood of the errors that each source has when the law was fitted
+without it. Sources are not labelled in that, so that the distances learn to tell them apart. The
+constants under "none" leave out nothing, and are those in neuneu_jax/curves/constants.py.
+"""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+from real_curves import SOURCES, read_set
+from scipy import optimize, special
+
+from neuneu_jax.curves import pooling, smoothing
+from neuneu_jax.curves.constants import Constants
+from neuneu_jax.curves.law import Curve, extrapolate
+from neuneu_jax.curves.schedules import Schedule
+
+STORED = Path(__file__).with_name("curve_constants.json")
+SEEN = (0.1, 0.2, 0.33, 0.55)
+MOST_RUNS = 30  # Of a set.
+UNUSED = "olmo2"  # Three runs, far larger than the rest, on which nothing is chosen.
+# Round starting values, so that a fold does not start from what all the sources gave.
+LAW = {"excess": 0.08, "rate_power": 0.7, "exponent": 0.5, "misfit": 1e-3, "early_misfit": 0.01}
+LAW |= {"lag": 0.005}
+ERRORS = {"gain_error": 0.25, "trend_error": 0.1, "least_error": 1e-3, "kin_reach": 4.0}
+ERRORS |= {"kin_share": 0.7, "twin_share": 0.8, "shape_distance": 0.3, "rate_distance": 1.0}
+ERRORS |= {"length_distance": 1.0, "warmup_distance": 1.0, "level_distance": 0.1}
+ERRORS |= {"slope_distance": 0.3}
+
+
+def curves_of(name):
+    losses, rates, runs = read_set(name)
+    curves = []
+    for run, rows in losses.groupby("run"):
+        step, log_loss = rows["step"].to_numpy(float), np.log(rows["loss"].to_numpy())
+        if smoothing.divergence(step, log_loss) is None and log_loss[-1] < log_loss[0]:
+            schedule = Schedule(*rates.loc[rates["run"] == run, ["step", "lr"]].to_numpy().T)
+            kept = ~smoothing.spikes(step, log_loss)
+            curves.append(Curve(run, step[kept], log_loss[kept], schedule, runs.peak_lr[run]))
+    return [curves[k] for k in np.random.default_rng(0).permutation(len(curves))[:MOST_RUNS]]
+
+
+def stages(seen):
+    return seen + (1 - seen) * np.array([0.45, 0.75, 1])
+
+
+def usable(curves, seen):
+    def values(curve):
+        return np.sum((curve.step >= curve.schedule.warmup) & (curve.step <= seen * curve.step[-1]))
+
+    return [curve for curve in curves if values(curve) >= 3]
+
+
+def moved(constants, start, logs):
+    """Shares move in logits, and the rest in logarithms."""
+    values = {
+        name: special.expit(special.logit(value) + log) if "share" in name else value * np.exp(log)
+        for (name, value), log in zip(start.items(), logs, strict=True)
+    }
+    return dataclasses.replace(constants, **{name: float(v) for name, v in values.items()})
+
+
+def fit_law(sets):
+    cases = [
+        (curve.until(seen * curve.step[-1]), stages(seen) * curve.step[-1], curve, len(curves))
+        for curves in sets
+        for seen in SEEN
+        for curve in usable(curves, seen)
+    ]
+    truth = np.array([np.interp(steps, c.step, c.log_loss) for _, steps, c, _ in cases])
+    weights = np.array([[1 / count / len(sets)] for *_, count in cases])
+
+    def residuals(logs):
+        constants = moved(Constants(), LAW, logs)
+        errors = [extrapolate(cut, steps, constants).log_loss for cut, steps, *_ in cases] - truth
+        # Their squares add up to a smoothed absolute error, in percent.
+        robust = errors * np.sqrt(100 * weights / (np.hypot(errors, 0.003) + 0.003))
+        return np.r_[robust.ravel(), 0.3 * logs]
+
+    found = optimize.least_squares(residuals, np.zeros(len(LAW)), ftol=1e-3, diff_step=1e-3)
+    return moved(Constants(), LAW, found.x)
+
+
+def fit_errors(law, sets, laws):
+    """`laws` has, for each of `sets`, constants that were fitted without its source."""
+    slices = []
+    for seen in SEEN:
+        parts = [
+            pooling.backtests(usable(curves, seen), seen, stages(seen), constants)
+            for curves, constants in zip(sets, laws, strict=True)
+        ]
+        cases = pooling.Cases(*map(np.concatenate, zip(*(p[0] for p in parts), strict=True)))
+        slices.append((cases, np.concatenate([p[1] for p in parts]).T[..., None]))
+
+    def cost(logs):
+        constants, total = moved(law, ERRORS, logs), 0.0
+        for cases, errors in slices:
+            joint = pooling.covariance(cases, constants)
+            total += np.linalg.slogdet(joint)[1].sum()
+            total += np.sum(errors * np.linalg.solve(joint, errors))
+        # The slices are of the same runs, so together they count as one.
+        return total / (3 * len(SEEN)) + np.sum(logs**2)
+
+    found = optimize.minimize(cost, np.zeros(len(ERRORS)), method="L-BFGS-B", tol=1e-5)
+    return moved(law, ERRORS, found.x)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=STORED)
+    options = parser.parse_args()
+    sets = {name: curves_of(name) for name in SOURCES if name != UNUSED}
+    laws = {
+        out: fit_law([curves for name, curves in sets.items() if SOURCES[name] != out])
+        for out in ("none", *dict.fromkeys(SOURCES.values()))
+    }
+    folds = {}
+    for out, law in laws.items():
+        names = [name for name in sets if SOURCES[name] != out]
+        constants = fit_errors(law, [sets[n] for n in names], [laws[SOURCES[n]] for n in names])
+        folds[out] = {k: float(f"{v:.3g}") for k, v in dataclasses.asdict(constants).items()}
+        print(out, folds[out])
+    options.out.write_text(json.dumps(folds, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

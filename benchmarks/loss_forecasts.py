@@ -1,0 +1,144 @@
+"""The final loss of real runs from their first fifth, beside the baselines.
+
+    python benchmarks/loss_forecasts.py [--json] [--seen 0.2] [--ours]
+
+Each set is forecast with constants that were derived without its source. The largest size gets the
+smaller ones as history. In the sweep, each run gets the sweep's shorter runs. No run's history has
+its re-runs or branches. The unlike history is another source. The Multi-Power Law is fitted as its
+authors do, to three whole runs of the target's own size, so it is no forecast. LC-PFN and the
+released forecaster take scores, so they get 1 - loss / first loss. In the JSON, `speedup` is the
+last value's error over ours.
+"""
+
+import json
+
+import numpy as np
+import pandas as pd
+from curve_baselines import multi_power_law, through_scores
+from derive_curve_constants import STORED
+from measuring import option_parser
+from real_curves import SOURCES, read_set
+
+import neuneu_jax
+from foretrain.io import terminal
+from neuneu_jax.curves import constants
+
+SWEEP = "epfl_124m"
+UNLIKE = {"multipower": "epfl_ladder_slimpajama", "epfl": "multipower"}
+UNLIKE |= {"olmo": "epfl_ladder_slimpajama", "gemstones": "multipower"}
+
+
+def hold_out(name):
+    """From now on, forecasts use the constants that were derived without this set's source."""
+    constants.SHIPPED = constants.Constants(**json.loads(STORED.read_text())[SOURCES[name]])
+
+
+def healthy(name):
+    losses, rates, runs = read_set(name)
+    runs["last_step"] = losses.groupby("run")["step"].max()
+    runs["final"] = losses.groupby("run")["loss"].last()
+    runs = runs[runs["final"] < 5]  # One run diverges.
+    return losses[losses["run"].isin(runs.index)], rates, runs
+
+
+def histories(name, runs):
+    """Pairs of target runs and the runs of their history."""
+    if name == SWEEP:
+        for (length, group), own in runs.groupby(["total_steps", "group"]):
+            earlier = runs.index[(runs["total_steps"] < length) & (runs["group"] != group)]
+            if len(earlier):
+                yield own.index, earlier
+    elif name != "olmo2":
+        is_largest = runs["params"] > 0.8 * runs["params"].max()
+        yield runs.index[is_largest], runs.index[~is_largest]
+
+
+def forecasts(name, seen, ours_only):
+    """By method: q10, q50 and q90 of each run that it forecasts."""
+    hold_out(name)
+    losses, rates, runs = healthy(name)
+    early = losses[losses["step"] <= seen * losses["run"].map(runs["total_steps"])]
+
+    def ours(targets, schedule=rates, history=None):
+        found = neuneu_jax.forecast_loss(
+            early[early["run"].isin(targets)],
+            at=runs.loc[targets, "last_step"].rename("step").reset_index(),
+            schedule=schedule,
+            history=history,
+        )
+        return found.table.set_index("run")
+
+    found = {"no history": ours(runs.index), "no schedule": ours(runs.index, None)}
+    if pairs := list(histories(name, runs)):
+        parts = [ours(own, history=losses[losses["run"].isin(rest)]) for own, rest in pairs]
+        found["history"] = pd.concat(parts)
+    others, their_rates, _ = (
+        table.assign(run="other " + table["run"]) if "run" in table else table
+        for table in healthy(UNLIKE[SOURCES[name]])
+    )
+    targets = found.get("history", runs).index
+    found["unlike history"] = ours(targets, pd.concat([rates, their_rates]), others)
+    found["last value"] = early.groupby("run")["loss"].last().to_frame("q50")
+    if not ours_only:
+        found["Multi-Power Law"] = multi_power_law(losses, rates, runs)
+        for method, model in (("LC-PFN", "lcpfn"), ("released", "neuneu-small")):
+            found[method] = through_scores(early, runs["last_step"], model)
+    return found, runs
+
+
+def scores(found, runs):
+    runs = runs.loc[found.index]
+    row = {"runs": len(runs), "error": (found["q50"] / runs["final"] - 1).abs().median()}
+    if "q10" in found:
+        row["coverage"] = runs["final"].between(found["q10"], found["q90"]).mean()
+    truth, said, length, size = (
+        np.sign(np.subtract.outer(values, values))
+        for values in map(np.asarray, (runs["final"], found["q50"], runs.total_steps, runs.params))
+    )
+    groups = np.asarray(runs["group"], str)
+    pairs = (length == 0) & (size == 0) & (groups[:, None] != groups) & (truth != 0)
+    return row | ({"order": np.mean((1 + truth * said)[pairs]) / 2} if pairs.sum() > 100 else {})
+
+
+def main():
+    parser = option_parser(__doc__)
+    parser.add_argument("--seen", type=float, default=0.2, help="the share of each run")
+    parser.add_argument("--ours", action="store_true", help="leave out the slow baselines")
+    options, cases = parser.parse_args(), []
+    for name in SOURCES:
+        found, runs = forecasts(name, options.seen, options.ours)
+        subsets = {f"{name}, all": runs.index}
+        if "history" in found:
+            subsets[f"{name}, {'longer' if name == SWEEP else 'largest'}"] = found["history"].index
+        for title, chosen in subsets.items():
+            is_all = len(chosen) == len(runs)
+            methods = {
+                method: scores(table.loc[shared], runs)
+                for method, table in found.items()
+                if len(shared := chosen.intersection(table.index))
+                and not (is_all and method.endswith("history") and len(table) < len(runs))
+            }
+            best = methods.get("history", methods["no history"])["error"]
+            speedup = methods["last value"]["error"] / best
+            cases.append({"name": title, "baseline": "last value", "speedup": speedup, **methods})
+    if options.json:
+        terminal.print_json({"cases": cases})
+        return
+    formats = {"runs": "d", "error": ".2%", "coverage": ".0%", "order": ".0%"}
+    terminal.print_table(
+        ["runs of", "method", "runs", "median error", "in the 80% band", "pairs in order"],
+        [
+            [
+                case["name"],
+                method,
+                *(format(row[k], f) if k in row else "" for k, f in formats.items()),
+            ]
+            for case in cases
+            for method, row in case.items()
+            if isinstance(row, dict)
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""A logged loss without its spikes, in a few bins, and whether it has turned upward for good."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+_BINS = 14
+_EARLIEST = 0.1  # Of the steps seen. Before it, the loss does not follow the law yet.
+_SPIKE_DEVIATIONS = 4
+_LEAST_SPIKE, _LEAST_DIVERGENCE = 0.005, 0.1  # In log loss.
+# A rise is no spike once it has lasted for this many values and this share of the steps.
+_LASTING_VALUES, _LASTING_SHARE = 3, 0.1
+
+
+class Bins(NamedTuple):
+    """From the latest back."""
+
+    step: np.ndarray
+    log_loss: np.ndarray
+    variance: np.ndarray  # From the scatter of the logged values.
+    scatter: float  # Of one value.
+
+
+def scatter_of(step: np.ndarray, log_loss: np.ndarray) -> float:
+    """From how far the later values lie off the line through their neighbours."""
+    first = max(min(len(step) // 2, len(step) - 8), 0)
+    x, y = np.log(step[first:]), log_loss[first:]
+    if len(x) < 5:
+        return 0.0
+    share = (x[1:-1] - x[:-2]) / np.maximum(x[2:] - x[:-2], 1e-300)
+    off = y[1:-1] - (1 - share) * y[:-2] - share * y[2:]
+    # Curvature moves them all one way, and noise does not.
+    return float(1.2 * np.median(np.abs(off - np.median(off))))
+
+
+def _above_best(step: np.ndarray, log_loss: np.ndarray, least: float) -> np.ndarray:
+    """Whether each value is well above the lowest level that the loss had held before it."""
+    window = int(np.clip(len(step) // 20, 3, 101))
+    level = pd.Series(log_loss).rolling(window, min_periods=1).median().to_numpy()
+    best = np.r_[np.inf, np.minimum.accumulate(level)[:-1]]
+    return log_loss > best + max(least, _SPIKE_DEVIATIONS * scatter_of(step, log_loss))
+
+
+def _lasting_rise(step: np.ndarray, above: np.ndarray) -> int | None:
+    """The index from which every value is `above`, if that is too long for a spike."""
+    first = int(np.flatnonzero(~above)[-1]) + 1
+    if len(step) - first < _LASTING_VALUES or step[first] > (1 - _LASTING_SHARE) * step[-1]:
+        return None
+    return first
+
+
+def divergence(step: np.ndarray, log_loss: np.ndarray) -> float | None:
+    """The step since which the loss has stayed far above its best."""
+    first = _lasting_rise(step, _above_best(step, log_loss, _LEAST_DIVERGENCE))
+    return None if first is None else float(step[first])
+
+
+def spikes(step: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
+    above = _above_best(step, log_loss, _LEAST_SPIKE)
+    if (first := _lasting_rise(step, above)) is not None:
+        above[first:] = False
+    return above
+
+
+def binned(step: np.ndarray, log_loss: np.ndarray, warmup: float) -> Bins:
+    """Medians, in bins that narrow toward the latest step. The warm-up counts only if it must."""
+    first = min(int(np.searchsorted(step, max(warmup, _EARLIEST * step[-1]))), len(step) - 2)
+    step, log_loss = step[max(first, 0) :], log_loss[max(first, 0) :]
+    scatter = scatter_of(step, log_loss)
+    age = (np.log(step[-1] / step) / -np.log(_EARLIEST)) ** 0.7
+    edges = np.flatnonzero(np.diff(np.minimum(age * _BINS, _BINS - 1).astype(int))) + 1
+    starts, stops = np.r_[0, edges][::-1], np.r_[edges, len(step)][::-1]
+    medians = [np.median(log_loss[start:stop]) for start, stop in zip(starts, stops, strict=True)]
+    middles = (step[(starts + stops - 1) // 2] + step[(starts + stops) // 2]) / 2
+    return Bins(middles, np.array(medians), 1.5 * scatter**2 / (stops - starts), scatter)

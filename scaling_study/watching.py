@@ -1,0 +1,61 @@
+"""As a target trains, its forecast loss is set against the seal, with the ladder as history."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from etils import epath
+
+from foretrain.io import InputError, paths, terminal
+from foretrain.training import folder
+from scaling_study.runner import Job
+
+FORMAT_VERSION = 1
+RECORD, PAGE = "watch.json", "watch.html"
+_FIRST_LOOK = 0.2  # Of the run.
+_SECONDS_BETWEEN_LOOKS = 120
+_KEPT = ("step", "forecast", "low", "high", "verdict")
+
+
+class Watcher:
+    """For the training loop's `on_step`. It reports, and never stops a run."""
+
+    def __init__(self, workdir: epath.Path, run: Job, loss_name: str) -> None:
+        self._workdir, self._run, self._loss_name, self._looked = workdir, run, loss_name, -math.inf
+        self._history: Any = None
+
+    def __call__(self, row: Mapping[str, Any]) -> None:
+        steps = self._run.config.steps
+        is_due = self._loss_name in row and _FIRST_LOOK * steps <= row["step"] < steps
+        is_rested = time.monotonic() - self._looked >= _SECONDS_BETWEEN_LOOKS
+        if is_due and is_rested and jax.process_index() == 0:
+            try:
+                self._look()
+            except InputError as error:
+                terminal.warn(f"{self._run.name} cannot be watched: {error}")
+            self._looked = time.monotonic()
+
+    def _look(self) -> None:
+        import neuneu_jax
+
+        own = self._workdir / self._run.folder
+        if self._history is None:
+            summaries = paths.matching(own.parent, f"*/{folder.SUMMARY}")
+            self._history = neuneu_jax.read_log([summary.parent for summary in summaries])
+        found = neuneu_jax.watch(
+            own, self._workdir, history=self._history, loss_name=self._loss_name
+        )
+        found.report(own / PAGE, _SECONDS_BETWEEN_LOOKS)
+        (look,) = json.loads(found.table[list(_KEPT)].to_json(orient="records"))
+        before = [one for one in looks(self._workdir, self._run) if one["step"] < look["step"]]
+        paths.write_json(own / RECORD, {"format_version": FORMAT_VERSION, "looks": [*before, look]})
+        if look["verdict"] in ("off track", "diverged"):
+            terminal.warn(f"{found.lines()[0]} See {own / PAGE}.")
+
+
+def looks(workdir: epath.Path, run: Job) -> list[dict[str, Any]]:
+    path = workdir / run.folder / RECORD
+    return paths.read_versioned(path, FORMAT_VERSION)["looks"] if path.exists() else []
