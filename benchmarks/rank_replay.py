@@ -1,98 +1,135 @@
 """Replays `foretrain rank` on finished sweeps: the compute saved, and the winners lost.
 
-    python benchmarks/rank_replay.py [--json] [--workdir DIR]
+    python benchmarks/rank_replay.py [--json] [--workdir DIR] [--on loss,accuracy]
 
-A sweep is up to eight runs of one family, drawn at random, and all its tasks, one task or the
-validation loss decides. Each run is cut at a fifth of its steps, and stopping it there saves the
-rest of its parameters times tokens. "Alike" sweeps have runs within a factor of two in compute, as
-a choice of data or shape has; the others mix sizes, and are easier. The forecaster never saw the
-family's lineage: the folds are those of forecast_accuracy.py, in the same --workdir. The baseline
-stops the same number of runs, by their latest value. In the JSON, `speedup` is the whole sweep's
-compute over what is spent.
+A sweep is up to eight runs of one set, drawn at random. "Alike" sweeps have runs within a factor of
+two in compute, as a choice of rate, data or shape has; the others mix sizes. `rank` is asked at
+every tenth of the runs' lengths, a stopped run's log stays as it was, and stopping it saves the
+rest of its parameters times steps or tokens. The history, if any, is the set's runs outside the
+sweep, without its re-runs and branches. Nothing that forecasts has seen the source: the networks
+are the folds of score_history.py, in the same --workdir. The baseline stops as many runs at each
+look, by their latest value. In the JSON, `speedup` is the sweep's compute over what is spent.
 """
 
+import dataclasses
+import functools
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from forecast_accuracy import folds, train_without
-from measuring import option_parser, require_data
+from forecast_accuracy import trajectories
+from loss_forecasts import healthy, hold_out
+from measuring import option_parser
+from real_curves import SOURCES
+from score_history import families_with_networks, twins_of
 
 import neuneu_jax
 from foretrain.io import terminal
 
-DRAWS, MOST_RUNS = 12, 8
+MOST_RUNS = 8
+LOOKS = np.arange(1, 10) / 10
 
 
-def sweeps(family, random):
+def sweeps(compute, draws, random):
     """The kind of each sweep, and its runs' compute."""
-    length = family["tokens"].astype(float).fillna(family["step"])  # One family gives no tokens.
-    compute = (family["params"] * length).groupby(family["run"]).max()
     seen = set()
-    for _ in range(DRAWS):
+    for _ in range(draws):
         lowest = random.choice(compute)
         alike = compute[compute.between(lowest, 2 * lowest)]
         for kind, pool in (("alike", alike), ("mixed", compute)):
             chosen = pool.sample(min(len(pool), MOST_RUNS), random_state=random)
-            if len(chosen) > 2 and (key := (kind, frozenset(chosen.index))) not in seen:
+            if len(chosen) > 2 and (key := frozenset(chosen.index)) not in seen:
                 seen.add(key)
                 yield kind, chosen
 
 
-def replay(rows, compute, column, model):
+def only(log, part, keep):
+    """`log` with only the rows of `part`, its scores or its losses, for which `keep` holds."""
+    rows = getattr(log, part)
+    nothing = {name: getattr(log, name)[:0] for name in ("scores", "losses", "other_losses")}
+    return dataclasses.replace(log, **nothing | {part: rows[keep(rows)]})
+
+
+def replay(log, part, compute, **options):
+    rows, sign = getattr(log, part), 1 if part == "scores" else -1
     ends = rows.groupby("run")["step"].max()
-    rows = rows.dropna(subset=column)
-    final = rows.loc[rows.groupby(["run", "task"])["step"].idxmax()].groupby("run")[column].mean()
-    sign, on = (1, "accuracy") if column == "accuracy" else (-1, "loss")
-    early = rows[rows["step"] <= 0.2 * rows["run"].map(ends)]
-    table = neuneu_jax.rank(early, at=ends.reset_index(), on=on, model=model).table.set_index("run")
-    stopped, winner = table.index[table["verdict"] == "stop"], (sign * final).idxmax()
+    finals = rows.sort_values("step").groupby(["run", "task"]).last()
+    winner = (sign * finals["accuracy" if sign > 0 else "loss"]).groupby("run").mean().idxmax()
+    stopped, by_latest = pd.Series(1.0, ends.index), set()
+    for look in LOOKS:
+        reach = ends * np.minimum(stopped, look)
+        early = only(log, part, lambda rows, reach=reach: rows["step"] <= rows["run"].map(reach))
+        if getattr(early, part)["run"].nunique() < len(ends) or (stopped == 1).sum() == 1:
+            continue
+        table = neuneu_jax.rank(early, at=ends.reset_index(), **options).table.set_index("run")
+        stopping = table.index[table["verdict"] == "stop"].intersection(stopped.index[stopped == 1])
+        stopped[stopping] = look
+        latest = getattr(only(log, part, lambda r, k=look: r["step"] <= k * r["run"].map(ends)), part)
+        latest = latest.groupby(["run", "task"])["accuracy" if sign > 0 else "loss"].last()
+        latest = (sign * latest).groupby("run").mean().drop(list(by_latest))
+        by_latest |= set(latest.nsmallest(len(stopping)).index)
     return {
-        "saved": 0.8 * compute[stopped].sum() / compute.sum(),
-        "stopped": len(stopped) / len(table),
-        "lost": winner in stopped,
-        "baseline_lost": winner in (sign * table["latest"]).nsmallest(len(stopped)).index,
+        "saved": ((1 - stopped) * compute).sum() / compute.sum(),
+        "saved_by_a_fifth": ((1 - stopped) * compute)[stopped <= 0.2].sum() / compute.sum(),
+        "lost": stopped[winner] < 1,
+        "baseline_lost": winner in by_latest,
     }
+
+
+def with_and_without_history(name, log, part, compute, groups, **options):
+    sweep = only(log, part, lambda rows: rows["run"].isin(compute.index))
+    yield {"name": name, **replay(sweep, part, compute, **options)}
+    others = groups.index[~groups.isin(groups[compute.index])]
+    if len(others):
+        history = only(log, part, lambda rows: rows["run"].isin(others))
+        yield {"name": f"{name}, history", **replay(sweep, part, compute, history=history, **options)}
+
+
+def on_losses(random):
+    for name in SOURCES:
+        hold_out(name)
+        losses, rates, runs = healthy(name)
+        log = neuneu_jax.read_log(losses.rename(columns={"loss": "val_loss"}))
+        for kind, compute in sweeps(runs["params"] * runs["total_steps"], 10, random):
+            options = {"on": "loss", "schedule": rates}
+            title = f"loss, {kind}"
+            yield from with_and_without_history(title, log, "losses", compute, runs["group"], **options)
+
+
+def on_scores(random, workdir):
+    for log, model, network in families_with_networks(neuneu_jax.read_log(trajectories()), workdir):
+        ends, sizes = log.scores.groupby("run")["step"].max(), log.settings
+        compute = ends * ends.index.map(sizes.params) * ends.index.map(sizes.tokens_per_step)
+        groups = pd.Series(ends.index.map(twins_of), ends.index)
+        for kind, chosen in sweeps(compute, 4, random):
+            own = log.scores[log.scores["run"].isin(chosen.index)].groupby("task")["run"].nunique()
+            if not len(tasks := own.index[own == len(chosen)]):
+                continue
+            for title, some in (("all tasks", tasks), ("one task", [random.choice(tasks)])):
+                part = only(log, "scores", functools.partial(lambda t, r: r["task"].isin(t), some))
+                options = {"model": model, "history_model": network}
+                title = f"{title}, {kind}"
+                yield from with_and_without_history(title, part, "scores", chosen, groups, **options)
 
 
 def main():
     parser = option_parser(__doc__)
     parser.add_argument("--workdir", type=Path, default="runs/forecast-folds")
-    options = parser.parse_args()
-    table = pd.concat(map(pd.read_parquet, sorted(require_data("trajectories").glob("*.parquet"))))
-    random, outcomes = np.random.default_rng(0), []
-    for lineage, (column, names) in folds(table, "lineage").items():
-        model = train_without(column, names, options.workdir / lineage)
-        for _, family in table[table["family"].isin(names) & (table["step"] > 0)].groupby("family"):
-            for kind, compute in sweeps(family, random):
-                rows = family[family["run"].isin(compute.index)]
-                rows = rows[rows.groupby("task")["run"].transform("nunique") == len(compute)]
-                if rows.empty:
-                    continue
-                one = rows[rows["task"] == random.choice(sorted(rows["task"].unique()))]
-                cases = {"all tasks": (rows, "accuracy"), "one task": (one, "accuracy")}
-                if one["val_loss"].notna().all():
-                    cases["validation loss"] = (one, "val_loss")
-                outcomes += [
-                    {"name": f"{name}, {kind}", **replay(part, compute, decides, model)}
-                    for name, (part, decides) in cases.items()
-                ]
+    parser.add_argument("--on", default="loss,accuracy")
+    options, outcomes = parser.parse_args(), []
+    if "loss" in options.on:
+        outcomes += on_losses(np.random.default_rng(0))
+    if "accuracy" in options.on:
+        outcomes += on_scores(np.random.default_rng(0), options.workdir)
     groups = pd.DataFrame(outcomes).groupby("name")
     summary = groups.mean().assign(sweeps=groups.size(), baseline="latest value")
     cases = summary.assign(speedup=1 / (1 - summary["saved"])).reset_index().to_dict("records")
     if options.json:
         terminal.print_json({"cases": cases})
         return
-    shares = ("stopped", "saved", "lost", "baseline_lost")
+    shares = ("saved", "saved_by_a_fifth", "lost", "baseline_lost")
     terminal.print_table(
-        (
-            "ranked on",
-            "sweeps",
-            "runs stopped",
-            "compute saved",
-            "winner stopped",
-            "by latest value",
-        ),
+        ("ranked on", "sweeps", "compute saved", "by a fifth", "winner stopped", "by latest value"),
         [(case["name"], case["sweeps"], *(f"{case[key]:.0%}" for key in shares)) for case in cases],
     )
 
