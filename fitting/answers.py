@@ -19,7 +19,9 @@ from fitting.posterior import Posterior
 from fitting.priors import Prior, shipped_prior
 from fitting.reading import read_targets
 from fitting.runs import check_level, positive
+from fitting.sweeps import Sweep
 from fitting.trust import TrackRecord
+from fitting.tunings import tune
 from foretrain.io import InputError
 from foretrain.io.tables import TableLike
 
@@ -30,10 +32,14 @@ _RECORD_REACH = 10
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Answers(LawFit):
-    """`prior` is the kind of prior that predictions use, or None if they use the law alone."""
+    """`prior` is the kind of prior that predictions use, or None if they use the law alone.
+
+    With a `sweep`, the runs are the best of its cells, and a plan has a rate and a batch.
+    """
 
     prior: str | None = None
     constants: Prior = dataclasses.field(default_factory=shipped_prior)
+    sweep: Sweep | None = None
 
     @functools.cached_property
     def warnings(self) -> list[str]:
@@ -101,6 +107,10 @@ class Answers(LawFit):
         accelerator: str | float = "h100",
         utilisation: float = 0.4,
         level: float | None = None,
+        params: float | None = None,
+        max_params: float | None = None,
+        tokens_per_param: float | None = None,
+        serve_tokens: float | None = None,
     ) -> planning.Plan:
         """The best run for one goal: `flops`, `hours`, `loss`, or a `target` of `metric`.
 
@@ -111,6 +121,10 @@ class Answers(LawFit):
           flops_factor: FLOPs per parameter per datum. The default is the table's.
           accelerator: A name such as "a100" or "tpu-v5e", or a peak in FLOP/s.
           utilisation: The share of that peak that training reaches.
+          params, max_params: A fixed size, or the largest allowed.
+          tokens_per_param: A fixed ratio of data to size.
+          serve_tokens: What the model will process once trained, at a third of the cost of
+            training on them. A budget then pays for both, and a wanted loss minimises their sum.
         """
         if unique_tokens is not None and not self.problem.law.uses_unique_tokens:
             raise InputError(
@@ -118,18 +132,35 @@ class Answers(LawFit):
                 "with --max-tokens, or use --law data-constrained."
             )
         limits = {"max_tokens": max_tokens, "unique_tokens": unique_tokens, "factor": flops_factor}
+        limits |= {"params": params, "max_params": max_params, "tokens_per_param": tokens_per_param}
+        limits["serve_tokens"] = serve_tokens or None
         given: dict[str, Any] = {
             name: float(positive(name, value))
             for name, value in limits.items()
             if value is not None
         }
-        if given.get("max_tokens", 1) < 1:
-            raise InputError(f"max_tokens is {max_tokens:g}. Give a count, such as 2e9.")
+        for name in ("max_tokens", "params", "max_params"):
+            if given.get(name, 1) < 1:
+                raise InputError(f"{name} is {given[name]:g}. Give a count, such as 2e9.")
+        if "params" in given:
+            if given.keys() & {"max_params", "tokens_per_param"}:
+                raise InputError(
+                    "--params fixes the size, and the goal then fixes the data. Leave out "
+                    "--max-params and --tokens-per-param."
+                )
+            given["min_params"] = given["max_params"] = given.pop("params")
         frontier = Frontier(self.predictor.loss, **{"factor": self.runs.flops_factor} | given)
         hardware = planning.Hardware.of(accelerator, utilisation)
         goals = {"flops": flops, "hours": hours, "loss": loss, "target": target}
         level = check_level(self.level if level is None else level)
-        return planning.plan(self._basis(metric), frontier, hardware, goals, level)
+        plan = planning.plan(self._basis(metric), frontier, hardware, goals, level)
+        if self.sweep is None or not plan.reachable:
+            return plan
+        tuning = tune(self.sweep, params=plan.params, tokens=plan.tokens, level=level)
+        doubts = [message for message in tuning.warnings if message not in self.warnings]
+        return dataclasses.replace(
+            plan, lr=tuning.lr, batch=tuning.batch, tuning=tuning, warnings=plan.warnings + doubts
+        )
 
     def link(self, metric: str) -> Link:
         """The monotone curve from loss to the table's column `metric`."""

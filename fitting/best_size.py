@@ -60,11 +60,13 @@ def size_warnings(
     predictor: Posterior | Calibration, frontier: Frontier, flops: float, params: float, best: Range
 ) -> list[str]:
     smallest, largest = map(float, frontier.size_limits(flops))
+    if smallest == largest or params > frontier.max_params / 1.001:
+        return []  # The user chose it.
     if smallest > 1 and params < 1.001 * smallest:
-        free = dataclasses.replace(frontier, max_tokens=np.inf).params(flops)
+        free = dataclasses.replace(frontier, max_tokens=np.inf)
         return [
             "The cap on data decides the size: without it, the best run would use "
-            f"{flops / frontier.factor / free:.3g} tokens."
+            f"{free.tokens(flops, free.params(flops)):.3g} tokens."
         ]
     if not 1.001 * smallest < params < largest / 1.001:
         return [
@@ -73,7 +75,7 @@ def size_warnings(
         ]
     seen, planned = (
         predictor.runs.tokens / predictor.runs.params,
-        flops / frontier.factor / params**2,
+        frontier.tokens(flops, params) / params,
     )
     if np.log(seen).std() < np.log(_LEAST_SPREAD):
         reason = f"its runs all have about {np.median(seen):.3g} tokens per parameter"

@@ -31,18 +31,25 @@ _USUAL = {
     "unique_tokens": ("unique_tokens", "unique_data", "unique_jets"),
     "name": ("run", "name", "run_name", "run_id", "model", "model_name", "id"),
 }
+EXPECTED = tuple(name for names in _USUAL.values() for name in names)
+
+SWEPT = {
+    "lr": ("lr", "learning_rate", "peak_lr", "max_lr", "base_lr", "peak_learning_rate"),
+    "batch": ("batch", "batch_size", "bs", "bsz", "global_batch", "global_batch_size", "gbs"),
+}
+_USUAL |= SWEPT
 # Used, with a note, when the table has none of the usual names and only one of these.
 _LIKELY = {
     "params": r"param(eter)?s(?!per).*|size",
     "tokens": r"(num|n|train|training)?(examples|samples)(seen)?|data(set)?(size)?",
     "flops": r"(total|train|training|compute|budget)+(flops?)?|flops?(total|used|spent)",
     "loss": r"l|.*loss(es)?",
+    "lr": r"(max|base|init|initial)learningrate|(init|initial)lr|(lr|learningrate)(max|peak)",
+    "batch": r"(total|train|effective|global)?batch(size)?(in)?(tokens|seqs|sequences|jets)?",
 }
 # These only suggest a column to the user, in a message.
 _HINTS = {"params": "param|size", "tokens": "tok|step", "loss": "loss|ppl|bpb"}
-_HINTS["flops"] = "flop|comput|budget|cost"
-
-EXPECTED = tuple(name for names in _USUAL.values() for name in names)
+_HINTS |= {"flops": "flop|comput|budget|cost", "lr": "lr|rate|eta"}
 
 
 def _option(role: str) -> str:
@@ -126,7 +133,9 @@ def describe_column(role: str, column: str) -> Quantity:
 
 
 def read_positive(table: Table, column: str, role: str) -> Floats:
-    values, unit = table.numbers(column), 1 if role == "loss" else split_unit(column).factor
+    values, unit = table.numbers(column), split_unit(column).factor
+    if role == "loss" or role in SWEPT:  # These are answered in the table's own units.
+        unit = 1
     wrong = np.flatnonzero(~in_range(values))
     if len(wrong):
         raise InputError(

@@ -5,13 +5,24 @@ import itertools
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, colors, ticker
-from matplotlib.axes import Axes
+from matplotlib import colors, ticker
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 
 from fitting.answers import Answers
 from fitting.diagnostics import outliers
+from fitting.drawing import (
+    COMPUTE,
+    MOST_VECTOR_POINTS,
+    SHADES,
+    SIZE,
+    STAR,
+    draw_band,
+    draw_dots,
+    label_plainly,
+    shortened,
+    spread,
+)
 from fitting.isoflops import find_budgets
 from fitting.laws import Floats
 from fitting.planning import Plan
@@ -20,37 +31,8 @@ from fitting.summaries import compute, count
 from foretrain.io import InputError
 from foretrain.io.pages import BLUE, GREEN, GREY, ORANGE, literal, new_figure
 
-_SIZE, _COMPUTE = "Parameters N", "Compute (FLOPs)"
-# Viridis without its palest end, which is lost on white.
-_SHADES = colors.ListedColormap(colormaps["viridis"](np.linspace(0, 0.88, 256)))
-_MOST_VECTOR_POINTS = 2000
-_STAR: dict[str, Any] = {"marker": "*", "s": 130, "color": "black", "zorder": 6}
 _CROSS: dict[str, Any] = {"marker": "x", "s": 30, "color": "black", "linewidths": 1.2, "zorder": 4}
 _CLOUD: dict[str, Any] = {"s": 5, "color": BLUE, "alpha": 0.3, "linewidths": 0, "rasterized": True}
-
-
-def _dots(axes: Axes, x: Floats, y: Floats, **style: Any) -> Any:
-    style = {"s": 16, "linewidths": 0, "zorder": 3, **style}
-    return axes.scatter(x, y, rasterized=len(x) > _MOST_VECTOR_POINTS, **style)
-
-
-def _band(axes: Axes, x: Floats, low: Floats, high: Floats, level: float, color: str) -> None:
-    label = f"{level:.0%} interval"
-    axes.fill_between(x, low, high, color=color, alpha=0.18, linewidth=0, label=label)
-
-
-def _label_plainly(axis: Any, values: Floats, text: Any = "{:g}".format) -> None:
-    """Plain numbers on a logarithmic axis, enough of them however short its range is."""
-    ratio = np.max(values) / np.min(values)
-    steps = (1, 2, 5) if ratio < 100 else (1,)
-    axis.set_major_locator(ticker.MaxNLocator(6) if ratio < 5 else ticker.LogLocator(subs=steps))
-    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: text(value)))
-    axis.set_minor_locator(ticker.NullLocator())
-
-
-def _spread(*values: Any, margin: float = 2, points: int = 120) -> Floats:
-    everything = np.concatenate([np.ravel(part) for part in values])
-    return np.geomspace(everything.min() / margin, everything.max() * margin, points)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,13 +53,13 @@ class Figures:
     def contours(self, target: Plan | Prediction | None = None) -> Figure:
         """Lines of equal loss over compute and size, with the efficient frontier and the runs."""
         fit, runs, marks = self.fit, self.fit.runs, _marks(target)
-        flops = _spread(runs.flops, marks["flops"], margin=3)
-        sizes = _spread(runs.params, marks["params"])[:, None]
+        flops = spread(runs.flops, marks["flops"], margin=3)
+        sizes = spread(runs.params, marks["params"])[:, None]
         surface = fit.problem.loss(fit.x, sizes, flops / runs.flops_factor / sizes)
         lowest = min(runs.loss.min(), np.nanmin(surface))
         shading: dict[str, Any] = {
             "norm": colors.LogNorm(lowest, 1.001 * runs.loss.max()),
-            "cmap": _SHADES,
+            "cmap": SHADES,
         }
         # Evenly spaced along the frontier, where even steps of loss would crowd at small budgets.
         along = fit.loss(*self._efficient(flops[8:-4:11]))
@@ -86,42 +68,42 @@ class Figures:
         )
         with new_figure() as figure:
             axes = figure.subplots()
-            axes.set(xscale="log", yscale="log", xlabel=_COMPUTE, ylabel=_SIZE)
+            axes.set(xscale="log", yscale="log", xlabel=COMPUTE, ylabel=SIZE)
             axes.set(xlim=flops[[0, -1]], ylim=sizes[[0, -1], 0])
             axes.grid(False)
             if np.nanmax(surface) > np.nanmin(surface):
                 lines = axes.contour(flops, sizes[:, 0], surface, levels, linewidths=0.9, **shading)
                 axes.clabel(lines, fmt="%g", fontsize=8)
             axes.plot(flops, fit.optimal_params(flops), color=ORANGE, label="Efficient frontier")
-            dots = _dots(axes, runs.flops, runs.params, c=runs.loss, label="Runs", **shading)
+            dots = draw_dots(axes, runs.flops, runs.params, c=runs.loss, label="Runs", **shading)
             if len(marks["flops"]):
-                _dots(axes, marks["flops"], marks["params"], **_STAR, label=_title(target))
-            _label_plainly(axes.yaxis, sizes, count)
+                draw_dots(axes, marks["flops"], marks["params"], **STAR, label=_title(target))
+            label_plainly(axes.yaxis, sizes, count)
             bar = figure.colorbar(dots, label="Loss")
-            _label_plainly(bar.ax.yaxis, np.array([lowest, runs.loss.max()]))
+            label_plainly(bar.ax.yaxis, np.array([lowest, runs.loss.max()]))
             figure.legend(loc="outside upper left", ncols=3)
         return figure
 
     def frontier(self, target: Plan | Prediction | None = None) -> Figure:
         """Loss against compute: the runs, and the best loss of each budget with its interval."""
         runs, marks = self.fit.runs, _marks(target)
-        flops = _spread(runs.flops, marks["flops"], 15 * runs.flops.max())
+        flops = spread(runs.flops, marks["flops"], 15 * runs.flops.max())
         best = self.fit.predict_best(flops)
         with new_figure() as figure:
             axes = figure.subplots()
-            axes.set(xscale="log", yscale="log", xlabel=_COMPUTE, ylabel="Loss")
+            axes.set(xscale="log", yscale="log", xlabel=COMPUTE, ylabel="Loss")
             axes.plot(flops, best.loss, color=ORANGE, zorder=4, label="Best size at each budget")
-            _band(axes, flops, best.low, best.high, best.level, ORANGE)
+            draw_band(axes, flops, best.low, best.high, best.level, ORANGE)
             if self.fit.prior is not None:
                 by_law = self.fit.loss(*self._efficient(flops))
                 axes.plot(flops, by_law, "--", color=GREY, lw=1, label="The paper's law alone")
-            shading = {"c": runs.params, "norm": colors.LogNorm(), "cmap": _SHADES}
-            dots = _dots(axes, runs.flops, runs.loss, **shading, label="Runs")
+            shading = {"c": runs.params, "norm": colors.LogNorm(), "cmap": SHADES}
+            dots = draw_dots(axes, runs.flops, runs.loss, **shading, label="Runs")
             if len(marks["flops"]):
                 axes.vlines(marks["flops"], marks["low"], marks["high"], color="black", zorder=5)
-                _dots(axes, marks["flops"], marks["loss"], **_STAR, label=_title(target))
-            _label_plainly(axes.yaxis, np.array(axes.get_ylim()))
-            _label_plainly(figure.colorbar(dots, label=_SIZE).ax.yaxis, runs.params, count)
+                draw_dots(axes, marks["flops"], marks["loss"], **STAR, label=_title(target))
+            label_plainly(axes.yaxis, np.array(axes.get_ylim()))
+            label_plainly(figure.colorbar(dots, label=SIZE).ax.yaxis, runs.params, count)
             axes.legend(loc="upper right")
         return figure
 
@@ -138,10 +120,10 @@ class Figures:
             budgets = np.geomspace(np.quantile(runs.flops, 0.1), runs.flops.max(), 5)
             nearest = np.abs(np.log(runs.flops[:, None] / budgets)).argmin(axis=1)
             groups = [np.flatnonzero(nearest == i) for i in range(len(budgets))]
-        shades = ScalarMappable(colors.LogNorm(budgets[0] / 1.1, budgets[-1] * 1.1), _SHADES)
+        shades = ScalarMappable(colors.LogNorm(budgets[0] / 1.1, budgets[-1] * 1.1), SHADES)
         with new_figure() as figure:
             axes = figure.subplots()
-            axes.set(xscale="log", yscale="log", xlabel=_SIZE, ylabel="Loss")
+            axes.set(xscale="log", yscale="log", xlabel=SIZE, ylabel="Loss")
             for budget, members in zip(budgets, groups, strict=True):
                 params = runs.params[members]
                 loss = runs.loss[members]
@@ -151,23 +133,23 @@ class Figures:
                     loss = fit.loss(params, product / params) / np.exp(fit.residuals[members])
                 elif len(members):
                     product = np.median(params * runs.tokens[members])
-                sizes = _spread(
+                sizes = spread(
                     params, fit.optimal_params(budget) * np.array([0.4, 2.5]), margin=1.3
                 )
                 axes.plot(sizes, fit.loss(sizes, product / sizes), color=shade, linewidth=1.2)
-                _dots(axes, params, loss, color=shade)
+                draw_dots(axes, params, loss, color=shade)
             params, tokens = self._efficient(budgets)
             axes.plot(
                 params, fit.loss(params, tokens), "--", color=ORANGE, label="Best size by the law"
             )
             if fit.isoflops is not None:
                 minima = np.array([(p.params, p.loss) for p in fit.isoflops.parabolas]).T
-                _dots(axes, *minima, **_CROSS, label="Minimum of a parabola through the runs")
+                draw_dots(axes, *minima, **_CROSS, label="Minimum of a parabola through the runs")
             label = "Runs, moved to the nearest slice" if moved else "Runs"
-            _dots(axes, np.empty(0), np.empty(0), color=GREY, label=label)
-            _label_plainly(axes.xaxis, np.array(axes.get_xlim()), count)
-            _label_plainly(axes.yaxis, np.array(axes.get_ylim()))
-            figure.colorbar(shades, ax=axes, label=_COMPUTE)
+            draw_dots(axes, np.empty(0), np.empty(0), color=GREY, label=label)
+            label_plainly(axes.xaxis, np.array(axes.get_xlim()), count)
+            label_plainly(axes.yaxis, np.array(axes.get_ylim()))
+            figure.colorbar(shades, ax=axes, label=COMPUTE)
             figure.legend(loc="outside upper left", ncols=3)
         return figure
 
@@ -175,15 +157,15 @@ class Figures:
         """Each run's loss against the law's, by size, data and compute. Outliers are named."""
         runs, excess = self.fit.runs, 100 * np.expm1(-self.fit.residuals)
         worst = outliers(self.fit.residuals)
-        columns = {_SIZE: runs.params, self._data_title: runs.tokens, _COMPUTE: runs.flops}
+        columns = {SIZE: runs.params, self._data_title: runs.tokens, COMPUTE: runs.flops}
         with new_figure(height=3.3) as figure:
             panels = figure.subplots(1, 3, sharey=True)
             for axes, (title, values) in zip(panels, columns.items(), strict=True):
                 axes.set(xscale="log", xlabel=title)
                 axes.xaxis.set_minor_formatter(ticker.NullFormatter())
                 axes.axhline(0, color=GREY, linewidth=1)
-                _dots(axes, values, excess, color=BLUE, alpha=0.7, s=12)
-                _dots(axes, values[worst], excess[worst], color=ORANGE)
+                draw_dots(axes, values, excess, color=BLUE, alpha=0.7, s=12)
+                draw_dots(axes, values[worst], excess[worst], color=ORANGE)
             panels[0].set_ylabel("Observed loss above the law (%)")
             named: list[float] = []
             for i in worst[:5]:
@@ -191,7 +173,7 @@ class Figures:
                     named.append(excess[i])
                     right = runs.flops[i] ** 2 > runs.flops.min() * runs.flops.max()
                     panels[2].annotate(
-                        literal(_shortened(runs.names[i])),
+                        literal(shortened(runs.names[i])),
                         (runs.flops[i], excess[i]),
                         xytext=(-5 if right else 5, 0),
                         textcoords="offset points",
@@ -215,7 +197,7 @@ class Figures:
             pairs += [("alpha", "E"), ("beta", "E"), ("params_exponent", "E")]
         values = {**fit.law, **fit.derived}
         pairs = [pair for pair in pairs if set(pair) <= set(values)]
-        samples = {name: draws[:_MOST_VECTOR_POINTS] for name, draws in fit.samples.items()}
+        samples = {name: draws[:MOST_VECTOR_POINTS] for name, draws in fit.samples.items()}
 
         def tie(pair: tuple[str, str]) -> float:
             ranks = [samples[name].argsort().argsort() for name in pair]
@@ -234,7 +216,7 @@ class Figures:
                     )
                     if name != "E" and samples[name].max() > 5 * samples[name].min() > 0:
                         axes.set(**{f"{which}scale": "log"})
-                        _label_plainly(axis, samples[name], count)
+                        label_plainly(axis, samples[name], count)
                     else:
                         axis.set_major_locator(ticker.MaxNLocator(4))
         return figure
@@ -253,15 +235,17 @@ class Figures:
                 low, high, observed = 100 * (
                     np.array([at.low, at.high, test.held_out.loss]) / at.loss - 1
                 )
-                many = len(flops) > _MOST_VECTOR_POINTS
+                many = len(flops) > MOST_VECTOR_POINTS
                 bars = {"color": "#c3d9ea", "linewidth": 3, "rasterized": many}
                 axes.vlines(flops, low, high, **bars, label=f"{at.level:.0%} interval")
                 axes.axhline(0, color=GREY, linewidth=1)
                 axes.axvline(
                     test.fit.runs.flops.max(), color=GREY, ls=":", label="Largest fitted run"
                 )
-                _dots(axes, flops[inside], observed[inside], color=BLUE, s=10, label="Covered")
-                _dots(axes, flops[~inside], observed[~inside], color=ORANGE, s=10, label="Missed")
+                draw_dots(axes, flops[inside], observed[inside], color=BLUE, s=10, label="Covered")
+                draw_dots(
+                    axes, flops[~inside], observed[~inside], color=ORANGE, s=10, label="Missed"
+                )
                 axes.set_xscale("log")
                 axes.xaxis.set_minor_formatter(ticker.NullFormatter())
                 fitted = f"{len(test.fit.runs):,} runs up to {compute(test.fit.runs.flops.max())}"
@@ -269,7 +253,7 @@ class Figures:
             for index in range(len(tests), len(grid)):
                 grid[index].set_visible(False)
                 grid[index - columns].tick_params(labelbottom=True)
-            figure.supxlabel(_COMPUTE, fontsize=10)
+            figure.supxlabel(COMPUTE, fontsize=10)
             figure.supylabel("Observed above predicted (%)", fontsize=10)
             figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
         return figure
@@ -277,22 +261,22 @@ class Figures:
     def metric(self, column: str, target: Plan | Prediction | None = None) -> Figure:
         """A downstream metric against the loss, with the link and the link's own interval."""
         link, marks = self.fit.link(column), _marks(target)
-        losses = _spread(link.losses, marks["low"], marks["high"], margin=1.05)
+        losses = spread(link.losses, marks["low"], marks["high"], margin=1.05)
         curve = link.carry(losses, losses, losses, self.fit.level)
         with new_figure(height=3.8) as figure:
             axes = figure.subplots()
             axes.set(xlabel="Loss", ylabel=literal(link.column))
             axes.plot(losses, curve.value, color=GREEN, label=f"Link ({link.form})")
-            _band(axes, losses, curve.low, curve.high, self.fit.level, GREEN)
-            _dots(axes, link.losses, link.values, color=BLUE, label="Runs")
+            draw_band(axes, losses, curve.low, curve.high, self.fit.level, GREEN)
+            draw_dots(axes, link.losses, link.values, color=BLUE, label="Runs")
             if target is not None and len(marks["loss"]):
                 at = link.carry(marks["loss"], marks["low"], marks["high"], target.level)
                 axes.vlines(marks["loss"], at.low, at.high, color="black", zorder=5)
                 axes.hlines(at.value, marks["low"], marks["high"], color="black", zorder=5)
-                _dots(axes, marks["loss"], at.value, **_STAR, label=_title(target))
+                draw_dots(axes, marks["loss"], at.value, **STAR, label=_title(target))
             if link.form == "power":
                 axes.set_yscale("log")
-                _label_plainly(axes.yaxis, np.array(axes.get_ylim()))
+                label_plainly(axes.yaxis, np.array(axes.get_ylim()))
             axes.legend()
         return figure
 
@@ -301,10 +285,6 @@ def _marks(target: Plan | Prediction | None) -> dict[str, Floats]:
     names = ("params", "flops", "loss", "low", "high")
     values = {name: getattr(target, name, None) for name in names}
     return {name: np.ravel([] if value is None else value) for name, value in values.items()}
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= 22 else f"{name[:10]}…{name[-10:]}"
 
 
 def _title(target: Plan | Prediction | None) -> str:

@@ -16,6 +16,7 @@ from fitting.problem import Problem, check_resampling, padded_length
 from fitting.reading import read_runs
 from fitting.runs import Runs, check_level, positive, runs_from_arrays
 from fitting.solver import Status
+from fitting.sweeps import Sweep
 from foretrain.io import InputError
 from foretrain.io.paths import PathLike
 from foretrain.io.tables import TableLike
@@ -89,7 +90,7 @@ class Fit(Answers):
 
 
 def fit(
-    params: ArrayLike | Runs | TableLike,
+    params: ArrayLike | Runs | Sweep | TableLike,
     tokens: ArrayLike | None = None,
     loss: ArrayLike | None = None,
     *,
@@ -110,6 +111,7 @@ def fit(
 
     Args:
       params: N for each run. Alone, it is a whole table: a path, a DataFrame or `read_runs(…)`.
+        Of `read_sweep(…)`, the best run of each cell is fitted, and plans get a rate and a batch.
       tokens: D for each run. For jets, the number of jets.
       loss: Each run's final loss. A run where it is NaN is left out.
       flops: Each run's compute. The default is 6 x params x tokens.
@@ -126,7 +128,8 @@ def fit(
       level: The probability of intervals.
       seed: Of the resampling.
     """
-    table: Any = params
+    sweep = params if isinstance(params, Sweep) else None
+    table: Any = params if sweep is None else sweep.best_runs
     is_table = isinstance(table, Runs | str | os.PathLike) or hasattr(table, "columns")
     if tokens is not None and loss is not None:
         runs = runs_from_arrays(table, tokens, loss, flops, unique_tokens, names)
@@ -147,4 +150,5 @@ def fit(
             "Choose the column of final losses with --loss-column."
         )
     kind = None if by_law else choose_kind(runs, prior)
-    return Fit._of(problem, int(resamples), resampling, seed, check_level(level), prior=kind)
+    level = check_level(level)
+    return Fit._of(problem, int(resamples), resampling, seed, level, prior=kind, sweep=sweep)

@@ -28,27 +28,59 @@ def crossing(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frontier:
-    """Compute is `factor` x params x tokens."""
+    """Training costs `factor` x params x tokens. A budget also pays for `serve_tokens`."""
 
     surface: Callable[..., Floats]  # The loss of params, tokens and unique tokens.
     factor: float
     max_tokens: float = np.inf
     unique_tokens: float | None = None
+    min_params: float = 1
+    max_params: float = np.inf
+    tokens_per_param: float | None = None
+    serve_tokens: float = 0
+
+    @property
+    def free(self) -> "Frontier":
+        """With no constraint, and nothing to serve."""
+        return Frontier(self.surface, self.factor, unique_tokens=self.unique_tokens)
+
+    @property
+    def is_constrained(self) -> bool:
+        return vars(self) != vars(self.free)
 
     @property
     def limits_data(self) -> bool:
         return self.max_tokens < np.inf or self.unique_tokens is not None
 
+    def serving(self, params: float) -> float:
+        return self.factor * params * self._serving_as_tokens
+
+    @property
+    def _serving_as_tokens(self) -> float:
+        """A forward pass is a third of a training step."""
+        return self.serve_tokens / 3
+
     def tokens(self, flops: ArrayLike, params: ArrayLike) -> Floats:
-        return np.minimum(np.divide(flops, self.factor) / params, self.max_tokens)
+        tokens = np.divide(flops, self.factor) / params - self._serving_as_tokens
+        if self.tokens_per_param is not None:
+            tokens = np.minimum(tokens, np.multiply(self.tokens_per_param, params))
+        return np.clip(tokens, 1e-3, self.max_tokens)
 
     def loss(self, flops: ArrayLike, params: ArrayLike) -> Floats:
         return self.surface(params, self.tokens(flops, params), self.unique_tokens)
 
     def size_limits(self, flops: ArrayLike) -> tuple[Floats, Floats]:
-        """The sizes that can spend the budget: at least one parameter and one datum."""
-        product = np.maximum(np.divide(flops, self.factor), 1)
-        return np.maximum(product / self.max_tokens, 1), product
+        """The sizes that can spend the budget: at least one parameter and one datum.
+
+        Where the constraints allow none, both are the size that spends the most of it.
+        """
+        product, served = np.maximum(np.divide(flops, self.factor), 1), self._serving_as_tokens
+        ends = product / (self.max_tokens + served), product / (1 + served)
+        if ratio := self.tokens_per_param:
+            size = 2 * product / (served + np.sqrt(served**2 + 4 * ratio * product))
+            ends = (np.minimum(size, self.max_tokens / ratio),) * 2
+        smallest, largest = np.clip(ends, self.min_params, self.max_params)
+        return smallest, largest
 
     def params(self, flops: ArrayLike) -> Floats:
         """The best size, by narrowing a grid. That needs no closed form and no derivative."""

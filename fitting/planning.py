@@ -1,19 +1,23 @@
 """From a budget, a wanted loss or a wanted metric to a model size and an amount of data."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fitting.best_size import size_ranges, size_warnings
+from fitting.constraints import Constraints
 from fitting.frontier import Frontier, crossing
 from fitting.laws import Floats
 from fitting.links import MetricPrediction
 from fitting.next_runs import NextRun, suggest_runs
 from fitting.predictions import Basis, Prediction, predict
 from fitting.runs import positive
+from fitting.targets import require_budget
 from fitting.trust import TrackRecord
+from fitting.tunings import Tuning
 from foretrain.io import InputError
 from foretrain.io.accelerators import check_utilisation, find_accelerator
 from foretrain.io.numbers import parse_number, readings
@@ -37,6 +41,9 @@ class Plan:
       hours: Accelerator hours, at `flops_per_hour`. `hours_low` and `hours_high` follow the FLOPs.
       flops_factor: FLOPs per parameter per datum.
       predictor, law_loss, metrics, track_record, diverged: As in `Prediction`.
+      flops: Of training. `total_flops` adds the `serving_flops`, and is what a budget pays for.
+      constraints: What they cost, if there are any.
+      lr, batch: For a sweep, those of the `tuning` of this run.
     """
 
     reachable: bool
@@ -61,6 +68,12 @@ class Plan:
     law_loss: float | None = None
     track_record: TrackRecord | None = None
     diverged: tuple[str, ...] = ()
+    serving_flops: float | None = None
+    total_flops: float | None = None
+    constraints: Constraints | None = None
+    lr: float | None = None
+    batch: float | None = None
+    tuning: Tuning | None = None
     level: float
     accelerator: str
     utilisation: float
@@ -69,7 +82,8 @@ class Plan:
     warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
-        document = dataclasses.asdict(self)
+        document = dataclasses.asdict(dataclasses.replace(self, tuning=None))
+        document["tuning"] = self.tuning and self.tuning.to_dict()
         metric = document.pop("metric") or dict.fromkeys(("column", "value", "low", "high"))
         document["metric"] = metric.pop("value")
         document["metrics"] = {each.pop("column"): each for each in document["metrics"]}
@@ -101,6 +115,13 @@ def _on_frontier(basis: Basis, frontier: Frontier, flops: Any, level: float) -> 
     return predict(
         basis, params, frontier.tokens(flops, params), None, frontier.unique_tokens, level
     )
+
+
+def _training(frontier: Frontier, budget: float) -> float:
+    """The part of a budget that its best run spends on training."""
+    params = frontier.params(budget)
+    spent = float(frontier.factor * params * frontier.tokens(budget, params))
+    return budget if math.isclose(spent, budget) else spent
 
 
 def _budgets_for(
@@ -146,8 +167,12 @@ def plan(
 
     if kind in ("flops", "hours"):
         flops = float(goal * (hardware.flops_per_hour if kind == "hours" else 1))
-        if flops < 100 * frontier.factor:
-            raise InputError(f"A budget of {flops:g} FLOPs trains nothing. Write it like 1e21.")
+        require_budget(flops, frontier.factor)
+        if flops < frontier.serving(frontier.min_params) + frontier.factor * frontier.min_params:
+            raise InputError(
+                f"A budget of {flops:g} FLOPs leaves nothing to train on, at this size and with "
+                "these tokens to serve. Raise it, or ask for a --loss."
+            )
     else:
         watched = basis if kind == "target" else dataclasses.replace(basis, links=())
         sign = -1 if watched.links and not watched.links[0].rises_with_loss else 1
@@ -163,10 +188,12 @@ def plan(
             return np.array([sign * middle, *np.sort(sign * np.array(ends), axis=0)])
 
         least, most = 100 * frontier.factor, _FURTHEST * float(predictor.runs.flops.max())
+        most += frontier.serving(max(frontier.min_params, float(frontier.free.params(most))))
         budgets = _budgets_for(outcomes, sign * goal, least, most)
         if budgets is None:
             best = sign * outcomes(np.array([most]))[0, 0]
-            capped = " and this much data" if frontier.limits_data else ""
+            capped = " and these constraints" * frontier.is_constrained
+            capped = " and this much data" if frontier.limits_data else capped
             name = watched.links[0].column if watched.links else "loss"
             reason = (
                 f"A value of {goal:g} for {name} is out of reach. With {_FURTHEST:.0e} times "
@@ -175,6 +202,7 @@ def plan(
             return Plan(reachable=False, warnings=[reason], **common)
         flops = budgets[0]
         for end, budget in zip(("low", "high"), budgets[1:], strict=True):
+            budget = budget and _training(frontier, budget)
             bounds[f"flops_{end}"] = budget
             bounds[f"hours_{end}"] = budget and budget / hardware.flops_per_hour
         if budgets[2] is None:
@@ -187,18 +215,27 @@ def plan(
     params, tokens = float(at.params), float(at.tokens)
     best, as_good = size_ranges(predictor, frontier, flops, params, level)
     warnings += size_warnings(predictor, frontier, flops, params, best)
+    training, serving = _training(frontier, flops), frontier.serving(params)
+    if training + serving < 0.99 * flops:
+        warnings.append(
+            f"The constraints fix the whole run, which spends {(training + serving) / flops:.2%} "
+            "of the budget. Loosen one to spend the rest."
+        )
     return Plan(
         reachable=True,
         params=params,
         tokens=tokens,
-        flops=flops,
+        flops=training,
+        serving_flops=serving,
+        total_flops=training + serving,
+        constraints=Constraints.of(frontier, params, tokens) if frontier.is_constrained else None,
         loss=float(at.loss),
         low=float(at.low),
         high=float(at.high),
         params_range=frontier.near_best(flops, _TOLERANCE),
         params_interval=best,
         params_as_good=as_good,
-        hours=flops / hardware.flops_per_hour,
+        hours=training / hardware.flops_per_hour,
         metric=at.metric,
         metrics=at.metrics,
         next_runs=suggest_runs(predictor, frontier, params, tokens),

@@ -16,9 +16,10 @@ _LARGEST = {"params": 2e13, "tokens": 1e16}
 _TITLES = "Put each column's unit in its title, as in 'params (million)' or 'compute (PF-days)'"
 
 
-def check(runs: Runs, factor_was_given: bool) -> list[str]:
+def check(runs: Runs, factor_was_given: bool, is_loss: bool) -> list[str]:
     """Refuses what cannot be so, and returns the doubts that are left."""
-    return [*_sizes(runs), *([] if factor_was_given else _compute(runs)), *_loss(runs)]
+    doubts = [*_sizes(runs), *([] if factor_was_given else _compute(runs))]
+    return [*doubts, *_loss(runs)] if is_loss else doubts
 
 
 def _sizes(runs: Runs) -> Iterator[str]:

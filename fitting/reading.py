@@ -23,6 +23,8 @@ _UNFINISHED = frozenset(
     {"crashed", "failed", "killed", "running", "pending", "preempted", "preempting"}
     | {"diverged", "cancelled", "canceled", "timeout", "stopped"}
 )
+_NO_LOSS = "no finite loss"
+_FAILURES = (_NO_LOSS, "marked diverged", "marked failed", "marked crashed")
 
 
 def _names(table: Table, column: str | None) -> NDArray[np.object_]:
@@ -66,7 +68,7 @@ def _reasons_to_leave_out(table: Table, columns: Mapping[str, str]) -> NDArray[n
                 reasons[position] = f"marked {state.lower()}"
     reasons[_summary_rows(table, columns)] = SUMMARY
     rest = np.flatnonzero(reasons == "")
-    reasons[rest[~np.isfinite(table.select(rest).numbers(columns["loss"]))]] = "no finite loss"
+    reasons[rest[~np.isfinite(table.select(rest).numbers(columns["loss"]))]] = _NO_LOSS
     rest = np.flatnonzero(reasons == "")
     if len(rest) and _ends_in_a_summary(table.select(rest), columns):
         reasons[rest[-1]] = SUMMARY
@@ -119,6 +121,8 @@ def read_runs(
     flops_factor: float | None = None,
     sheet: str | None = None,
     encoding: str = UTF8,
+    also: Sequence[str] = (),
+    is_loss: bool = True,
 ) -> Runs:
     """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, or from a DataFrame.
 
@@ -133,6 +137,8 @@ def read_runs(
         table lacks them. By default the table's flops stand, and a missing column follows from 6.
       sheet: Which sheet of a workbook to read.
       encoding: Of a text file, such as Excel's "cp1252".
+      also: The names of further columns that the caller will take from the result's `table`.
+      is_loss: False if `loss_column` holds another figure, which may be any finite number.
     """
     factor = float(
         positive("flops_factor", DEFAULT_FLOPS_FACTOR if flops_factor is None else flops_factor)
@@ -145,10 +151,11 @@ def read_runs(
         "unique_tokens": unique_tokens_column,
         "name": name_column,
     }
-    expect = (*EXPECTED, *filter(None, chosen.values()))
+    expect = (*EXPECTED, *also, *filter(None, chosen.values()))
     whole = read_table(table, expect=expect, max_rows=MAX_RUNS, sheet=sheet, encoding=encoding)
     columns = find_columns(whole, chosen, needed=("params", "tokens", "loss"))
-    if whole.columns[-1] in (column for role, column in columns.items() if role != "name"):
+    used = [column for role, column in columns.items() if role != "name"]
+    if whole.columns[-1] in (*used, *whole.matching(*also)):
         whole = whole.without_cut_row()
     rows, notes = apply_conditions(whole, where), list(whole.notes)
     if len(rows) < len(whole):
@@ -157,12 +164,12 @@ def read_runs(
     names = _names(rows, columns.get("name"))
     reasons = _reasons_to_leave_out(rows, columns)
     usable = reasons == ""
-    rows = rows.select(usable)
+    rows, failed = rows.select(usable), rows.select(np.isin(reasons, _FAILURES))
     if flops_column is None and _has_speeds(rows, columns):
         notes.append(
             f"Passed over {columns.pop('flops')!r}, which does not follow params x tokens."
         )
-    sizes = _sizes(rows, columns, factor)
+    sizes = _sizes(rows, {r: c for r, c in columns.items() if is_loss or r != "loss"}, factor)
 
     if flops_factor is not None and "tokens" in columns and sizes.pop("flops", None) is not None:
         notes.append(f"Compute is {factor:g} x params x tokens, in place of {columns['flops']!r}.")
@@ -172,7 +179,7 @@ def read_runs(
         params=sizes["params"],
         tokens=sizes["tokens"],
         flops=sizes.get("flops", factor * sizes["params"] * sizes["tokens"]),
-        loss=sizes["loss"],
+        loss=sizes["loss"] if is_loss else rows.numbers(columns["loss"]),
         names=names[usable],
         unique_tokens=sizes.get("unique_tokens"),
         source=whole.source,
@@ -181,9 +188,10 @@ def read_runs(
         table=rows,
         columns=columns,
         quantities=tuple(describe_column(*pair) for pair in columns.items() if pair[0] != "name"),
+        failed=failed,
     )
     if len(runs):
-        doubts = plausibility.check(runs, factor_was_given=flops_factor is not None)
+        doubts = plausibility.check(runs, flops_factor is not None, is_loss)
         runs = dataclasses.replace(runs, warnings=tuple(doubts))
     return _best_of_each_cell(runs) if best_per_cell and len(runs) else runs
 

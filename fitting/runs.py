@@ -31,6 +31,7 @@ class Runs:
       columns: The title in the table of each quantity above.
       quantities: What each of those columns was read as.
       warnings: Doubts about how the table was understood.
+      failed: The rows that were left out because they have no finite loss, or crashed.
     """
 
     params: Floats
@@ -46,6 +47,7 @@ class Runs:
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
     quantities: tuple[Quantity, ...] = ()
     warnings: tuple[str, ...] = ()
+    failed: Table | None = None
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -80,13 +82,17 @@ class Runs:
         return float(f"{factor:.12g}")
 
 
-def count_distinct(values: Floats) -> int:
-    """Values within 3% of each other count once: they are one size, measured twice."""
-    ordered, count, position = np.sort(values), 0, 0
+def levels(values: Floats) -> NDArray[np.intp]:
+    """Each value's rank. Those within 3% share one: they are one size, measured twice."""
+    ordered, firsts, position = np.sort(values), [], 0
     while position < len(ordered):
+        firsts.append(ordered[position])
         position = int(np.searchsorted(ordered, ordered[position] * 1.03, side="right"))
-        count += 1
-    return count
+    return np.searchsorted(firsts, values, side="right") - 1
+
+
+def count_distinct(values: Floats) -> int:
+    return len(np.unique(levels(values)))
 
 
 def in_range(values: Floats) -> NDArray[np.bool_]:

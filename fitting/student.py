@@ -4,6 +4,8 @@ import numpy as np
 
 from fitting.laws import Floats
 
+_NORMAL_80 = 1.2816
+
 
 def cdf(x: Floats) -> Floats:
     sine = x / np.sqrt(4 + x**2)
@@ -14,6 +16,11 @@ def half_width(level: float) -> float:
     """Of the central interval, in scales."""
     sine = 2 * np.sin(np.arcsin(level) / 3)
     return float(2 * sine / np.sqrt(1 - sine**2))
+
+
+def scale_of(deviation: Floats) -> Floats:
+    """Of the t whose 80% interval is that of a normal. Its tails are heavier."""
+    return deviation * _NORMAL_80 / half_width(0.8)
 
 
 def mixture_interval(weights: Floats, centres: Floats, scales: Floats, level: float) -> Floats:

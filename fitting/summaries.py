@@ -11,6 +11,8 @@ from fitting.backtests import Backtest
 from fitting.planning import Plan
 from fitting.predictions import Prediction
 from fitting.solver import Status
+from fitting.tuner import TOLERANCE
+from fitting.tunings import Tuning
 
 _DERIVED_TITLES = {
     "A_at_pivot": "size term at the pivot",
@@ -54,14 +56,14 @@ def _hours(hours: float) -> str:
     return f"{float(f'{hours:.3g}'):,.0f}" if 100 <= hours < 1e9 else compute(hours)
 
 
-def _span(low: float, high: float) -> str:
+def span_text(low: float, high: float) -> str:
     return f"{low:#.4g} to {high:#.4g}".replace(". ", " ").rstrip(".")
 
 
 def of_fit(fit: Answers) -> Summary:
     rows = []
     for name, value in {**fit.law, **fit.derived}.items():
-        interval = _span(*fit.intervals[name]) if fit.intervals else ""
+        interval = span_text(*fit.intervals[name]) if fit.intervals else ""
         if name in fit.problem.pins:
             interval = "pinned"
         elif name == "E" and fit.floor_limit is not None:
@@ -105,10 +107,10 @@ def of_prediction(prediction: Prediction) -> Summary:
     for at in prediction.to_dict()["predictions"]:
         reach = f"{at['reach']:,.{int(at['reach'] < 10)}f}x" if at["reach"] > 1.05 else "within"
         row = [count(at["params"]), count(at["tokens"]), compute(at["flops"]), reach]
-        row += [f"{at['loss']:#.4g}", _span(at["low"], at["high"])]
+        row += [f"{at['loss']:#.4g}", span_text(at["low"], at["high"])]
         row += [f"{at['law_loss']:#.4g}"] * law_differs
         for metric in at.get("metrics", {}).values():
-            row += [f"{metric['value']:.4g}", _span(metric["low"], metric["high"])]
+            row += [f"{metric['value']:.4g}", span_text(metric["low"], metric["high"])]
         rows.append(row)
     return Summary("The loss to expect of a new run.", header, rows, _grounds(prediction))
 
@@ -127,15 +129,17 @@ def of_plan(plan: Plan) -> list[Summary]:
     rows = [
         ("params", count(at["params"]), " to ".join(map(count, at["params_interval"]))),
         ("tokens", count(at["tokens"]), ""),
-        ("loss", f"{plan.loss:#.4g}", _span(at["low"], at["high"])),
+        ("loss", f"{plan.loss:#.4g}", span_text(at["low"], at["high"])),
         ("FLOPs", compute(at["flops"]), flops_span),
         ("accelerator hours", _hours(at["hours"]), hours_span),
     ]
-    rows[3:3] = [(m.column, f"{m.value:.4g}", _span(m.low, m.high)) for m in plan.metrics]
+    rows[3:3] = [(m.column, f"{m.value:.4g}", span_text(m.low, m.high)) for m in plan.metrics]
+    if plan.serving_flops:
+        rows.insert(-1, ("FLOPs with serving", compute(at["total_flops"]), ""))
     if not at["low"] <= at["law_loss"] <= at["high"]:
         rows.insert(3, (f"loss {_PAPERS}", f"{plan.law_loss:#.4g}", ""))
     smallest, largest = map(count, at["params_range"])
-    remarks = (
+    remarks: Sequence[str] = (
         f"Sizes from {' to '.join(map(count, at['params_as_good']))} are as good, within the "
         f"uncertainty. Any from {smallest} to {largest} is expected to lose under 1%.",
         *_grounds(plan),
@@ -143,7 +147,11 @@ def of_plan(plan: Plan) -> list[Summary]:
         f"at {plan.utilisation:.0%} utilisation.",
     )
     lead = f"Train {count(at['params'])} parameters on {count(at['tokens'])} tokens."
+    if smallest == largest:  # A constraint has fixed the size.
+        rows[0], remarks = (*rows[0][:2], ""), remarks[1:]
     summaries = [Summary(lead, ("", "plan", f"{100 * plan.level:g}% interval"), rows, remarks)]
+    summaries += [_of_constraints(at)] if plan.constraints else []
+    summaries += [of_tuning(plan.tuning)] if plan.tuning else []
     if plan.next_runs:
         suggestions = [
             (
@@ -163,6 +171,80 @@ def of_plan(plan: Plan) -> list[Summary]:
     return summaries
 
 
+def _of_constraints(plan: dict[str, Any]) -> Summary:
+    cost, serves = plan["constraints"], bool(plan["serving_flops"])
+    per_parameter = plan["serving_flops"] / plan["params"]
+    if cost["compute_ratio"] < 1.005 and not serves:
+        return Summary("The constraints cost nothing: the free optimum meets them.")
+
+    def row(name: str, params: float, tokens: float, flops: float, loss: float) -> list[str]:
+        total = [compute(flops + per_parameter * params)] * serves
+        return [name, count(params), count(tokens), f"{loss:#.4g}", compute(flops), *total]
+
+    matching = (cost[f"matching_{key}"] for key in ("params", "tokens", "flops"))
+    free = cost["free_params"], cost["free_tokens"], plan["flops"], cost["free_loss"]
+    rows = [
+        row("this plan", *(plan[key] for key in ("params", "tokens", "flops", "loss"))),
+        row("free, with the same training compute", *free),
+        row("free, with the same loss", *matching, plan["loss"]),
+    ]
+    lead = (
+        f"Against the free optimum, this costs {cost['extra_loss']:.2g} in loss, or "
+        f"{cost['compute_ratio']:.3g} times the training compute."
+    )
+    if serves:
+        lead += f" With serving, it takes {cost['total_ratio']:.3g} times the compute."
+    return Summary(
+        lead, ["", "params", "tokens", "loss", "FLOPs", *["with serving"] * serves], rows
+    )
+
+
+def setting(value: float) -> str:
+    """A rate or a batch."""
+    return f"{float(f'{value:.3g}'):,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
+
+
+def of_tuning(tuning: Tuning) -> Summary:
+    def span(ends: tuple[float, float] | None) -> str:
+        return " to ".join(map(setting, ends or ()))
+
+    rows = [("lr", setting(tuning.lr), span(tuning.lr_range), span(tuning.lr_interval))]
+    lead = f"Give {count(tuning.params)} parameters on {count(tuning.tokens)} tokens a rate of "
+    lead += setting(tuning.lr)
+    if tuning.batch is not None:
+        lead += f" {'and' if tuning.batch_range else 'at'} a batch of {setting(tuning.batch)}"
+        if tuning.batch_range:
+            spans = span(tuning.batch_range), span(tuning.batch_interval)
+            rows.append(("batch", setting(tuning.batch), *spans))
+    remarks = [
+        f"This is expected to give up {tuning.expected_loss_given_up:.2%} of the loss against the "
+        f"best setting, and is {tuning.probability_within:.0%} likely to give up under "
+        f"{TOLERANCE:.2%}."
+    ]
+    if tuning.cliff_lr is None:
+        remarks.append("No run of the sweep diverged, so nothing shows where a larger one would.")
+    else:
+        remarks.append(
+            f"Half of such runs would diverge at a rate of {setting(tuning.cliff_lr)}. At this one "
+            f"the risk is {max(tuning.divergence_risk or 0, 0.01):.0%}"
+            + (": the rate is held back to keep it so." if tuning.held_back else " or less.")
+        )
+    laws = [
+        f"the best {name} goes as "
+        + " x ".join(f"{of}^{tuning.powers[f'{name}_{of}']:.2f}" for of in ("params", "tokens"))
+        for name in ("lr", "batch")
+        if f"{name}_params" in tuning.powers
+    ]
+    remarks.append(f"{', and '.join(laws).capitalize()}.")
+    header = (
+        "",
+        "use",
+        f"loses under {TOLERANCE:.2%}",
+        f"{100 * tuning.level:g}% interval of the best",
+    )
+    return Summary(f"{lead}.", header, rows, remarks)
+
+
 def of_backtests(backtests: Sequence[Backtest[Any]], level: float) -> Summary:
     def defaults(test: Backtest[Any]) -> bool:
         return test.fit.prior is None and not test.prediction.backtested
@@ -177,7 +259,7 @@ def of_backtests(backtests: Sequence[Backtest[Any]], level: float) -> Summary:
                 f"{test.covered.sum():,} of {len(test.covered):,}",
                 f"{np.median(np.abs(test.errors)):.1%}",
                 f"{at.loss[dearest]:#.4g}",
-                _span(at.low[dearest], at.high[dearest]),
+                span_text(at.low[dearest], at.high[dearest]),
                 f"{test.held_out.loss[dearest]:#.4g}",
             )
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fitting.columns import SWEPT
 from fitting.laws import Floats
 from fitting.runs import Runs, count_distinct
 from foretrain.io.errors import InputError, listing
@@ -12,7 +13,6 @@ from foretrain.io.errors import InputError, listing
 # The furthest reach at which the intervals' coverage has been measured on many tables.
 _TESTED_REACH = 100
 _RATIO_MARGIN = 3
-_RATE_COLUMNS = ("lr", "learning_rate", "peak_lr", "max_lr", "base_lr", "peak_learning_rate")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ def _one_rate(runs: Runs) -> Iterator[str]:
     table = runs.table
     if table is None or count_distinct(runs.params) < 3:
         return
-    for column in table.matching(*_RATE_COLUMNS)[:1]:
+    for column in table.matching(*SWEPT["lr"])[:1]:
         try:
             rates = table.numbers(table.column(column))
         except InputError:

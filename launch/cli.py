@@ -8,7 +8,16 @@ import typer
 
 from foretrain.io.errors import DivergedError, InputError, PreemptedError, printable
 from launch import distributed
-from launch.commands import clusters, fitting, forecasting, inspecting, jets, study, training
+from launch.commands import (
+    clusters,
+    decisions,
+    fitting,
+    forecasting,
+    inspecting,
+    jets,
+    study,
+    training,
+)
 
 app = typer.Typer(
     help="Predict the outcome of a training run before paying for it.",
@@ -16,7 +25,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (study, fitting, forecasting, inspecting, training, jets, clusters):
+for group in (study, fitting, decisions, forecasting, inspecting, training, jets, clusters):
     app.add_typer(group.app)
 
 

@@ -1,7 +1,7 @@
 """Takes a study through its stages here, or says what a cluster has left to do."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,10 +13,12 @@ from foretrain.training import find_family, folder
 from foretrain.training.workers import available_cores, worker_pool
 from scaling_study import seal, sizing
 from scaling_study.design import Design
+from scaling_study.recipe_stages import open_study
 from scaling_study.runner import Pool
 from scaling_study.seal import RECORD, REPORT
 from scaling_study.settings import check_settings
-from scaling_study.stages import Study, UnfinishedError, is_after_the_seal, slots
+from scaling_study.stages import Staged, UnfinishedError, is_after_the_seal, slots
+from scaling_study.variants import has_variants, variant_configs
 
 ENDS = ("design", "prediction", "result")
 
@@ -35,11 +37,10 @@ def run_study(
     runs that other jobs have not finished are an error.
     """
     _check_end(until)
-    check_settings(config)
-    prepare = find_family(config).preparation(config)
-    if not (paths.writable_folder(workdir) / RECORD).exists() and prepare:
+    preparations = _preparations(config)
+    for prepare in () if (paths.writable_folder(workdir) / RECORD).exists() else preparations:
         prepare(workers)
-    study = Study(config, workdir)
+    study = open_study(config, workdir)
     if until == "design":
         return list_runs(config)
 
@@ -71,8 +72,37 @@ def list_runs(config: ConfigDict, *, accelerator: str = "", devices: int = 8) ->
     With an `accelerator`, each run also has the `accumulation` and `remat` that it would need on
     so many `devices`, and their `hours`. A run that cannot fit is refused.
     """
-    design, notes = _previewed(config)
-    stages, rule, study = slots(design), design.first_rule, config.study
+    previews = {name: _previewed(each) for name, each in _recipes(config).items()}
+    stages = slots(*(design for design, _ in previews.values()))
+    numbers, runs, notes = {stage: iter(own) for stage, own in stages.items()}, [], []
+    for name, (design, own_notes) in previews.items():
+        runs += [
+            {
+                "number": next(numbers[run["stage"]]),
+                **run,
+                "run": f"{name}/{run['run']}".lstrip("/"),
+            }
+            for run in _known_runs(design, accelerator, devices)
+        ]
+        notes += [note for note in own_notes if note not in notes]
+    runs.sort(key=lambda run: run["number"])
+    known = {run["stage"] for run in runs}
+    if later := [f"{s} (up to {len(n)})" for s, n in stages.items() if s not in known]:
+        notes.append(f"The losses decide these further runs: {', '.join(later)}.")
+    if any(isinstance(target, int | float) for target in config.study.targets):
+        notes.append("The targets' sizes are guesses, until the fit chooses them.")
+    if accelerator:
+        notes.append(
+            f"Each run has {devices} x {accelerator}, at an assumed {sizing.UTILISATION:.0%} "
+            "utilisation or as fast as it can be fed. The memory is estimated here, on the high "
+            "side. A run chooses its accumulation and remat again from its compiled step."
+        )
+    totals = {s: sum(r["flops"] for r in runs if r["stage"] == s) for s in stages if s in known}
+    return {"runs": runs, "flops": totals, "unit": design.family.unit, "notes": notes}
+
+
+def _known_runs(design: Design, accelerator: str, devices: int) -> list[dict[str, Any]]:
+    rule = design.first_rule
     ladder = design.ladder(rule)
     known = {
         "tuning": design.tuning(),
@@ -82,9 +112,8 @@ def list_runs(config: ConfigDict, *, accelerator: str = "", devices: int = 8) ->
     }
     listed = [run for own in known.values() for run in own]
     sized = sizing.size_up(design, listed, accelerator, devices) if accelerator else {}
-    runs: list[dict[str, Any]] = [
+    return [
         {
-            "number": number,
             "stage": stage,
             "run": run.name,
             "params": run.params,
@@ -92,21 +121,9 @@ def list_runs(config: ConfigDict, *, accelerator: str = "", devices: int = 8) ->
             "flops": run.flops * (1 - run.branch[1] / run.config.steps if run.branch else 1),
             **sized.get(run.name, {}),
         }
-        for stage, numbers in stages.items()
-        for number, run in zip(numbers, known.get(stage, ()), strict=False)
+        for stage, own in known.items()
+        for run in own
     ]
-    if later := [f"{s} (up to {len(n)})" for s, n in stages.items() if s not in known]:
-        notes.append(f"The losses decide these further runs: {', '.join(later)}.")
-    if any(isinstance(target, int | float) for target in study.targets):
-        notes.append("The targets' sizes are guesses, until the fit chooses them.")
-    if sized:
-        notes.append(
-            f"Each run has {devices} x {accelerator}, at an assumed {sizing.UTILISATION:.0%} "
-            "utilisation or as fast as it can be fed. The memory is estimated here, on the high "
-            "side. A run chooses its accumulation and remat again from its compiled step."
-        )
-    totals = {s: sum(r["flops"] for r in runs if r["stage"] == s) for s in stages if s in known}
-    return {"runs": runs, "flops": totals, "unit": design.family.unit, "notes": notes}
 
 
 def jobs_left(
@@ -117,20 +134,20 @@ def jobs_left(
     _check_end(until)
     if until == "design":
         return [("design", [])]
-    check_settings(config)
+    preparations = _preparations(config)
     started = (paths.as_path(workdir) / RECORD).exists()
-    if start and not started and find_family(config).preparation(config):
+    if start and not started and preparations:
         raise InputError(
             "This study makes its own data, which decides its runs. Submit it with --until design "
             "first, and again without once that job has ended."
         )
     if not (start or started):
-        design, notes = _previewed(config)
-        for note in notes:
+        designs, notes = zip(*map(_previewed, _recipes(config).values()), strict=True)
+        for note in notes[0]:
             terminal.say(note)
-        left, sealed = {stage: list(numbers) for stage, numbers in slots(design).items()}, False
+        left, sealed = {stage: list(numbers) for stage, numbers in slots(*designs).items()}, False
     else:
-        study = Study(config, workdir)
+        study = open_study(config, workdir)
         left, sealed = {stage: _left(study, stage) for stage in study.stages}, study.is_sealed
     before = [(s, n) for s, n in left.items() if n and not is_after_the_seal(s)]
     after = [(s, n) for s, n in left.items() if n and is_after_the_seal(s)]
@@ -138,7 +155,7 @@ def jobs_left(
     return [*steps, *after, ("result", [])] if until == "result" else steps
 
 
-def _left(study: Study, stage: str) -> list[int]:
+def _left(study: Staged, stage: str) -> list[int]:
     try:
         jobs = zip(study.stages[stage], study.jobs(stage), strict=False)
     except UnfinishedError:
@@ -146,8 +163,19 @@ def _left(study: Study, stage: str) -> list[int]:
     return [number for number, job in jobs if job.outcome(study.workdir) is None]
 
 
-def _previewed(config: ConfigDict) -> tuple[Design, list[str]]:
+def _recipes(config: ConfigDict) -> dict[str, ConfigDict]:
+    """The checked config of each variant, or else the config itself, with no name."""
     check_settings(config)
+    return variant_configs(config) if has_variants(config) else {"": config}
+
+
+def _preparations(config: ConfigDict) -> list[Callable[[int | None], None]]:
+    """Variants with the same data prepare it once."""
+    distinct = {str(each.data): each for each in _recipes(config).values()}.values()
+    return [prepare for each in distinct if (prepare := find_family(each).preparation(each))]
+
+
+def _previewed(config: ConfigDict) -> tuple[Design, list[str]]:
     if (family := find_family(config)).has_data(config):
         return Design(config), []
     note = f"There is no {config.data.path} here, so the runs are laid out for {family.stand_in}."
@@ -160,11 +188,11 @@ def _check_end(until: str) -> None:
 
 
 @contextlib.contextmanager
-def _pool(workers: int | None, study: Study) -> Iterator[Pool]:
+def _pool(workers: int | None, study: Staged) -> Iterator[Pool]:
     """Small runs cannot fill several cores each, so on a CPU they train side by side."""
     if (workers or len(available_cores())) == 1 or jax.default_backend() != "cpu":
         yield None
     else:
-        sizes = len({cell.size for cell in study.design.grid.cells})
+        sizes = sum(len({cell.size for cell in design.grid.cells}) for design in study.designs)
         with worker_pool(workers, max(sizes, len(study.stages["targets"])), saving=True) as pool:
             yield pool

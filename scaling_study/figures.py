@@ -33,7 +33,7 @@ def outcome_figure(targets: Targets, best_ladder_loss: float, level: float) -> F
         interval = f"{level:.0%} interval"
         axes.hlines(rows, low, high, BLUE, alpha=0.25, linewidth=14, label=interval)
         axes.plot(predicted, rows, "|", color=BLUE, markersize=16, mew=2.5, label="Predicted")
-        _mark_observed(axes, observed, rows)
+        mark_observed(axes, observed, rows)
         axes.axvline(best_ladder_loss, color=GREY, linestyle=":", label="Best small model")
         names = [f"{t['params']:,} parameters\n{t['flops_ratio']:.0f}× compute" for t in targets]  # noqa: RUF001
         axes.set_yticks(rows, names)
@@ -56,8 +56,8 @@ def compute_figure(
         bar = figure.colorbar(dots, label="Parameters of the small models")
         _label_sizes(bar.ax.yaxis, runs.params)
         flops, low, predicted, high = _columns(targets, "flops", "low", "predicted", "high")
-        _mark_predicted(axes, flops, low, predicted, high)
-        _mark_observed(axes, flops, *_columns(targets, "observed"))
+        mark_predicted(axes, flops, low, predicted, high)
+        mark_observed(axes, flops, *_columns(targets, "observed"))
         edge = runs.flops.max() * 1.25
         axes.axvline(edge, color=GREY, linestyle=":")
         for side, text in ((-1, "fitted"), (1, "extrapolated")):
@@ -127,8 +127,8 @@ def downstream_figure(
             low, predicted, high, observed = _columns(
                 judged, "low", "predicted", "high", "observed"
             )
-            _mark_predicted(axes, loss, low, predicted, high)
-            _mark_observed(axes, observed_loss, observed)
+            mark_predicted(axes, loss, low, predicted, high)
+            mark_observed(axes, observed_loss, observed)
         panels[0, 0].invert_xaxis()
         figure.supxlabel("Pre-training loss", fontsize=10)
         figure.legend(
@@ -193,14 +193,14 @@ def _label_sizes(axis: Axis, params: pd.Series) -> None:
         axis.set_minor_locator(ticker.NullLocator())
 
 
-def _mark_predicted(axes: Axes, x: Any, low: Any, predicted: Any, high: Any) -> None:
+def mark_predicted(axes: Axes, x: Any, low: Any, predicted: Any, high: Any) -> None:
     spread = np.abs([predicted - low, high - predicted])
     axes.errorbar(
         x, predicted, spread, fmt="s", ms=9, mfc="white", color=BLUE, capsize=3, label="Predicted"
     )
 
 
-def _mark_observed(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
+def mark_observed(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
     if np.isfinite(x + y).any():
         axes.plot(x, y, "*", color=ORANGE, markersize=10, zorder=5, label="Observed")
 

@@ -18,6 +18,7 @@ from scaling_study.design import Design
 from scaling_study.grid import Cell
 from scaling_study.settings import default_settings
 from scaling_study.tuning import Rule
+from scaling_study.variants import has_variants
 
 _WIDEST = 16_384
 _FILE = '''"""A model of {params:,} parameters on {data:,} {unit}, from `foretrain plan`.
@@ -58,6 +59,8 @@ def write_planned_config(
     config, rule = (
         (base, None) if isinstance(base, ConfigDict) else _stored(paths.as_path(base), family)
     )
+    if has_variants(config):
+        raise InputError("This config has several study.variants. Give the config of one recipe.")
     config = completed(config)
     size, params = _nearest_size(family, config, plan.params)
     data = plan.tokens * min(1, plan.params / params)
@@ -106,6 +109,7 @@ def _nearest_size(family: Family, config: ConfigDict, wanted: float) -> tuple[Si
 def _stored(workdir: epath.Path, family: Family) -> tuple[ConfigDict, Rule | None]:
     """A sealed study's config, and its tuned rule if it has one."""
     record = paths.read_versioned(workdir / seal.RECORD, seal.FORMAT_VERSION)
+    seal.refuse_variants(record, workdir)
     identity.require_same(record, family.model_for(record["config"]["model"]), workdir)
     config = family.default_config()
     config.study = default_settings(family)

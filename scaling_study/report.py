@@ -1,9 +1,9 @@
 """`report.html`: a study on one page. Its figures are also saved one by one."""
 
-import io
+from collections.abc import Mapping
 
-import pandas as pd
 from etils import epath
+from matplotlib.figure import Figure
 from rich.filesize import decimal
 
 from foretrain.io import paths
@@ -14,10 +14,16 @@ from scaling_study.seal import FIGURES, REPORT
 from scaling_study.tuning import Rule
 
 
+def save_figures(workdir: epath.Path, drawn: Mapping[str, Figure]) -> None:
+    for name, figure in drawn.items():
+        with paths.replacing(workdir / FIGURES / f"{name}.svg") as scratch:
+            scratch.write_bytes(svg(figure))
+
+
 def write_report(workdir: epath.Path, design: Design) -> None:
     config, unit, downstream = design.config, design.family.unit, design.downstream
     prediction = seal.read_intact(workdir)
-    table = pd.read_csv(io.BytesIO((workdir / seal.TABLE).read_bytes()))
+    table = seal.read_ladder(workdir)
     runs = table.dropna(subset="loss")
     result = paths.read_json(workdir / seal.RESULT) if (workdir / seal.RESULT).exists() else {}
     targets = (result or prediction)["targets"]
@@ -36,9 +42,7 @@ def write_report(workdir: epath.Path, design: Design) -> None:
         )
     if any(target.get("forecasts") for target in targets):
         drawn["forecasts"] = figures.forecast_figure(targets)
-    for name, figure in drawn.items():
-        with paths.replacing(workdir / FIGURES / f"{name}.svg") as scratch:
-            scratch.write_bytes(svg(figure))
+    save_figures(workdir, drawn)
 
     write_page(
         workdir / REPORT,

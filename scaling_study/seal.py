@@ -3,6 +3,7 @@
 import codecs
 import datetime
 import hashlib
+import io
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ from scaling_study.downstream import DownstreamJob
 FORMAT_VERSION = 1
 TABLE, PREDICTION, RESULT = "runs.csv", "prediction.json", "result.json"
 RECORD, REPORT, DECISIONS, FIGURES = "study.json", "report.html", "decisions", "figures"
+VARIANTS = "variants"
 CHECKSUM = f"{DECISIONS}/seal.json"
 Outcomes = Mapping[str, Mapping[str, Any]]
 
@@ -53,6 +55,20 @@ def ladder_table(
         figures = design.downstream.figures_of(outcomes[job.name])
         rows[job.backbone.name] |= {f"{job.task}_{name}": v for name, v in figures.items()}
     return pd.DataFrame(rows.values())
+
+
+def refuse_variants(record: Mapping[str, Any], workdir: epath.Path) -> None:
+    """For what needs the record of one recipe."""
+    if VARIANTS in record:
+        raise InputError(
+            f"{workdir} holds a study of several recipes. Use one of them, such as "
+            f"{workdir / VARIANTS / record[VARIANTS][0]}, or a config with study.variants."
+        )
+
+
+def read_ladder(workdir: epath.Path) -> pd.DataFrame:
+    text = io.BytesIO((workdir / TABLE).read_bytes())
+    return pd.read_csv(text, converters={"recipe": str})
 
 
 def fit_table(table: pd.DataFrame, study: ConfigDict, resamples: int) -> fitting.Fit:
@@ -187,14 +203,18 @@ def write_result(
         }
         targets.append(_judged(target, outcome.get(design.settings.loss)) | further)
     result = {
-        "format_version": FORMAT_VERSION,
-        "prediction_sha256": digest(workdir / PREDICTION),
         "level": prediction["level"],
         "targets": targets,
         "forecast_errors": forecasts.errors([row for t in targets for row in t["forecasts"]]),
         **downstream.summary([(job.task, outcomes[job.name]) for job in evaluated]),
         "cost": cost,
     }
+    return store_result(workdir, result)
+
+
+def store_result(workdir: epath.Path, outcome: Mapping[str, Any]) -> dict[str, Any]:
+    result = {"format_version": FORMAT_VERSION, "prediction_sha256": digest(workdir / PREDICTION)}
+    result |= outcome
     if (workdir / RESULT).exists():
         stored = paths.read_versioned(workdir / RESULT, FORMAT_VERSION)
         if stored["prediction_sha256"] != result["prediction_sha256"]:

@@ -49,6 +49,8 @@ def default_settings(family: FamilyLike) -> ConfigDict:
             "evaluations": 20,  # In each run, for NeuNeu to watch; 0 evaluates only at the end.
             "forecaster_steps": 3000,  # Of a NeuNeu that learns from the ladder; 0 trains none.
             "save_ladder": True,  # Whether ladder runs end with a checkpoint, as targets do.
+            # Recipes to compare, the baseline first: ({"name": "a", "model.init": ...}, ...).
+            "variants": (),
             **family.study_settings(),
         }
     )

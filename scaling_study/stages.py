@@ -1,10 +1,12 @@
 """A study's folder, and its stages. Each stage's jobs follow from how the earlier ones ended."""
 
+import abc
 import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from etils import epath
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError, paths
@@ -18,6 +20,10 @@ from scaling_study.design import RUNS, Design, Run
 from scaling_study.grid import Cell
 from scaling_study.runner import Job, Pool
 from scaling_study.seal import DECISIONS, FIGURES, RECORD, REPORT
+from scaling_study.variants import has_variants
+
+OWN_FILES = (seal.TABLE, seal.PREDICTION, seal.RESULT, REPORT, RUNS, DECISIONS, FIGURES)
+OWN_FILES += (folder.RECORD,)
 
 
 def is_after_the_seal(stage: str) -> bool:
@@ -28,15 +34,26 @@ class UnfinishedError(InputError):
     """An earlier stage has jobs that have not ended."""
 
 
-def slots(design: Design) -> dict[str, range]:
+def slots(*designs: Design) -> dict[str, range]:
     """The stages in order, and the numbers of their jobs, before any loss is known.
 
-    A stage that is decided later may leave its last numbers unused.
+    A stage that is decided later may leave its last numbers unused. With several designs, a stage
+    has the jobs of each in turn.
     """
+    counts, numbers, first = list(map(_counts, designs)), {}, 0
+    if any(own.keys() != counts[0].keys() for own in counts):
+        raise InputError("The variants' families have other downstream stages. Give them the same.")
+    for stage in counts[0]:
+        if count := sum(own[stage] for own in counts):
+            numbers[stage], first = range(first, first + count), first + count
+    return numbers
+
+
+def _counts(design: Design) -> dict[str, int]:
     study, ladder = design.settings, design.ladder(design.first_rule)
     cooldowns, tasks = sum(run.branch is not None for run in ladder), len(design.downstream.tasks)
     in_a_round = 0 if study.branches else refinement.most_runs(design.grid, study)
-    counts = {
+    return {
         "tuning": len(design.tuning()),
         "ladder": len(ladder) - cooldowns,
         "cooldowns": cooldowns,
@@ -46,54 +63,22 @@ def slots(design: Design) -> dict[str, range]:
         "targets": len(study.targets),
         f"target_{design.downstream.stage}": tasks * len(study.targets),
     }
-    numbers, first = {}, 0
-    for stage, count in counts.items():
-        if count:
-            numbers[stage], first = range(first, first + count), first + count
-    return numbers
 
 
-class Study:
-    """Each stage can be called alone, any number of times: it does only what is left to do."""
+class Staged(abc.ABC):
+    """What a study and a study of recipes share: numbered jobs, in stages either side of a seal."""
 
-    def __init__(self, config: ConfigDict, workdir: paths.PathLike) -> None:
-        self.config, self.design = config, Design(config)
-        self.stages = slots(self.design)
-        files = {**self.design.task.data_files, **self.design.downstream.data_files()}
-        refuse_patterns(workdir)
-        self.workdir = paths.writable_folder(workdir)
-        ours = (seal.TABLE, seal.PREDICTION, seal.RESULT, REPORT, RUNS, DECISIONS, FIGURES)
-        # Looked for first, since another process may be starting this same study.
-        found = [name for name in (*ours, folder.RECORD) if (self.workdir / name).exists()]
-        if (self.workdir / RECORD).exists():
-            record = paths.read_versioned(self.workdir / RECORD, seal.FORMAT_VERSION)
-            identity.require_same(record, self.design.task.model, self.workdir)
-            refuse_changes(record["config"], config, self.workdir)
-            folder.refuse_changed_data(record["data_files"], files, self.workdir)
-        else:
-            folder.refuse_foreign_files(self.workdir, *found)
-            record = {"config": recorded(config), "data_files": files}
-            record[identity.KEY] = identity.name_of(self.design.task.model)
-            paths.write_json(
-                self.workdir / RECORD, {"format_version": seal.FORMAT_VERSION} | record
-            )
+    workdir: epath.Path
+    designs: list[Design]
+    stages: dict[str, range]
 
     @property
     def is_sealed(self) -> bool:
         return (self.workdir / seal.PREDICTION).exists()
 
+    @abc.abstractmethod
     def jobs(self, stage: str) -> Sequence[Job]:
         """The jobs of one of `stages`. Those that it depends on must have ended."""
-        if stage not in self.stages:
-            raise InputError(f"The study has no stage {stage}. {suggest(stage, self.stages)}")
-        if stage == self.design.downstream.stage:
-            return self._evaluations()
-        if stage == f"target_{self.design.downstream.stage}":
-            return self._evaluations_of_targets()
-        if stage == "forecaster":
-            self._outcomes(self._ladder())
-            return [forecasts.ladder_forecaster(self.design.config)]
-        return self._runs(stage)
 
     def train(self, stage: str, pool: Pool = None) -> None:
         label = stage.replace("_", " ").capitalize()
@@ -114,15 +99,73 @@ class Study:
                 return runner.train_jobs(self.workdir, chosen, None, name)
         raise InputError(f"The study has no run called {name}. `--print` lists the runs.")
 
-    def seal(self) -> dict[str, Any]:
-        """The prediction. It is written once, before any target trains, and never again."""
+    def _require_stage(self, stage: str) -> None:
+        if stage not in self.stages:
+            raise InputError(f"The study has no stage {stage}. {suggest(stage, self.stages)}")
+
+    def _require_seal(self) -> None:
         if not self.is_sealed:
-            if paths.matching(self.workdir, f"{RUNS}/target_*"):
-                raise InputError(
-                    f"{self.workdir / seal.PREDICTION} is gone, but the targets have started, so a "
-                    "new one would be no prediction. Restore it, or choose a new --workdir."
-                )
-            seal.write_prediction(self.workdir, self._predict())
+            raise UnfinishedError(
+                f"{self.workdir} has no sealed prediction, so no target may train yet. "
+                "Run the study --until prediction first."
+            )
+
+    def _refuse_late_seal(self, targets: str) -> None:
+        if paths.matching(self.workdir, targets):
+            raise InputError(
+                f"{self.workdir / seal.PREDICTION} is gone, but the targets have started, so a "
+                "new one would be no prediction. Restore it, or choose a new --workdir."
+            )
+
+
+class Study(Staged):
+    """Each stage can be called alone, any number of times: it does only what is left to do."""
+
+    def __init__(
+        self, config: ConfigDict, workdir: paths.PathLike, design: Design | None = None
+    ) -> None:
+        if has_variants(config):
+            raise InputError("This config has study.variants. Open it with open_study.")
+        self.config, self.design = config, design or Design(config)
+        self.designs, self.stages = [self.design], slots(self.design)
+        files = {**self.design.task.data_files, **self.design.downstream.data_files()}
+        refuse_patterns(workdir)
+        self.workdir = paths.writable_folder(workdir)
+        # Looked for first, since another process may be starting this same study.
+        found = [name for name in OWN_FILES if (self.workdir / name).exists()]
+        if (self.workdir / RECORD).exists():
+            record = paths.read_versioned(self.workdir / RECORD, seal.FORMAT_VERSION)
+            seal.refuse_variants(record, self.workdir)
+            identity.require_same(record, self.design.task.model, self.workdir)
+            refuse_changes(record["config"], config, self.workdir)
+            folder.refuse_changed_data(record["data_files"], files, self.workdir)
+        else:
+            folder.refuse_foreign_files(self.workdir, *found)
+            record = {"config": recorded(config), "data_files": files}
+            record[identity.KEY] = identity.name_of(self.design.task.model)
+            paths.write_json(
+                self.workdir / RECORD, {"format_version": seal.FORMAT_VERSION} | record
+            )
+
+    def jobs(self, stage: str) -> Sequence[Job]:
+        self._require_stage(stage)
+        if stage == self.design.downstream.stage:
+            return self._evaluations()
+        if stage == f"target_{self.design.downstream.stage}":
+            return self._evaluations_of_targets()
+        if stage == "forecaster":
+            self._outcomes(self._ladder())
+            return [forecasts.ladder_forecaster(self.design.config)]
+        return self._runs(stage)
+
+    def seal(self, targets: Sequence[Cell] | None = None) -> dict[str, Any]:
+        """The prediction. It is written once, before any target trains, and never again.
+
+        `targets` take the place of those that the law would choose.
+        """
+        if not self.is_sealed:
+            self._refuse_late_seal(f"{RUNS}/target_*")
+            seal.write_prediction(self.workdir, self._predict(targets))
         return seal.read_intact(self.workdir)
 
     def score(self) -> dict[str, Any]:
@@ -140,13 +183,8 @@ class Study:
         if stage == "tuning":
             return self.design.tuning()
         if stage == "targets":
-            if not self.is_sealed:
-                raise UnfinishedError(
-                    f"{self.workdir} has no sealed prediction, so no target may train yet. "
-                    "Run the study --until prediction first."
-                )
-            sealed = seal.read_intact(self.workdir)["targets"]
-            return self.design.targets(self._rule(), list(map(_cell, sealed)))
+            self._require_seal()
+            return self.design.targets(self._rule(), sealed_cells(seal.read_intact(self.workdir)))
         rule = self._rule()
         if stage.startswith("round"):
             added = self._decided(stage, lambda: self._refine(stage))["runs"]
@@ -215,7 +253,7 @@ class Study:
         losses = self._by_cell(ladder)
         return {"runs": refinement.further_runs(self.design.grid, study, losses, misfits, spare)}
 
-    def _predict(self) -> dict[str, Any]:
+    def _predict(self, cells: Sequence[Cell] | None) -> dict[str, Any]:
         study, ladder, evaluated = self.config.study, self._ladder(), self._evaluations()
         spent = self._spent([stage for stage in self.stages if not is_after_the_seal(stage)])
         table = seal.ladder_table(
@@ -223,7 +261,9 @@ class Study:
         )
         write_csv(self.workdir / seal.TABLE, table)
         fit, tuned = seal.fit_table(table, study, study.resamples), self._tuning()
-        targets = self.design.targets(self._rule(), self.design.target_cells(fit.predictor.loss))
+        targets = self.design.targets(
+            self._rule(), cells or self.design.target_cells(fit.predictor.loss)
+        )
         prediction = seal.predict(fit, table, targets, self.design.downstream)
         prediction["warnings"] += tuned["warnings"] if tuned else []
         edges = refinement.open_edges(self.design.grid, self._by_cell(ladder))
@@ -264,6 +304,10 @@ class Study:
                 f"{unfinished[0]}. Repeat one with --run NAME, or run the study again."
             )
         return outcomes
+
+
+def sealed_cells(prediction: dict[str, Any]) -> list[Cell]:
+    return list(map(_cell, prediction["targets"]))
 
 
 def _cell(record: dict[str, Any]) -> Cell:

@@ -1,4 +1,4 @@
-"""The rule that gives each run its learning rate, and its fit to trial runs."""
+"""The rule that gives each run its learning rate, fitted to trials as `foretrain tune` does."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fitting.bowls import TuningPrior
+from fitting.sweeps import Trials
+from fitting.tuner import Tuner
 from foretrain.io import InputError
 
 # A few small runs barely fix the powers, which then carry the rate over decades. So they are
 # drawn toward the config's, as if those were known to this deviation.
 _POWER_PRIOR = 0.1
-# How far, in ln(rate), a cell's true best may lie from any power law.
-_RULE_MISFIT = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Rule:
     def stored(self, unit: str) -> dict[str, Any]:
         return dict(zip(_stored_keys(unit), dataclasses.astuple(self), strict=True))
 
-    def __call__(self, width: int, data: float) -> float:
+    def __call__(self, width: Any, data: Any) -> Any:
         by_width = (width / self.width) ** self.width_power
         return self.rate * by_width * (data / self.data) ** self.data_power
 
@@ -48,47 +49,36 @@ def tune(start: Rule, trials: Sequence[Mapping[str, Any]], unit: str) -> dict[st
     A trial has its `cell`, `width`, `rate`, its data under `unit`, and a `loss` unless it diverged.
     """
     table = pd.DataFrame(trials).astype({"loss": float})
-    table["offset"] = np.log(table.rate / start(table.width, table[unit]))
-    tried = table.groupby("cell").offset.agg(["min", "max"])
-    table = table.dropna().groupby("cell").filter(lambda rows: len(rows) >= 3)
-    if table.empty:
+    if table.groupby("cell").loss.count().max() < 3:
         raise InputError(
             "Nearly all the tuning runs diverged. Lower config.optimiser.learning_rate, in a new "
             "--workdir."
         )
-    cells = table.groupby("cell")[["width", unit]].first()
-    best, doubt = _best_offsets(table)
-    lowest, highest = tried.loc[cells.index].to_numpy().T
-
-    features = np.log(cells.to_numpy(float) / [start.width, start.data])
-    rows = np.column_stack([np.ones(len(cells)), features]) / np.hypot(doubt, _RULE_MISFIT)[:, None]
-    wanted = np.clip(best, lowest, highest) / np.hypot(doubt, _RULE_MISFIT)
-    prior = np.diag([0, 1, 1]) / _POWER_PRIOR**2
-    level, by_width, by_data = np.linalg.solve(rows.T @ rows + prior, rows.T @ wanted).tolist()
+    # The width stands for the size. A cell has one batch, whose effect is part of its data's.
+    widths, data, rates = table[["width", unit, "rate"]].to_numpy(float).T
+    sweep = Trials(widths, data, rates, np.ones(len(table)), table.loss.fillna(np.inf).to_numpy())
+    prior = TuningPrior(
+        rate_by_size=(start.width_power, _POWER_PRIOR),
+        rate_by_data=(start.data_power, _POWER_PRIOR),
+        rate_by_batch=(0, 1e-6),
+    )
+    tuner = Tuner.of(sweep, prior)
     rule = dataclasses.replace(
         start,
-        rate=float(f"{start.rate * np.exp(level):.3g}"),
-        width_power=round(start.width_power + by_width, 3),
-        data_power=round(start.data_power + by_data, 3),
+        width_power=round(float(tuner.bowl.shape.rate_by_size), 3),
+        data_power=round(float(tuner.bowl.shape.rate_by_data), 3),
     )
+    # Its level is set amid the cells, and never beyond the rates that they tried.
+    width, amount = np.exp(tuner.bowl.origin[:2])
+    factors = rates / start(widths, data)
+    tried = start(width, amount) * np.array([factors.min(), factors.max()])
+    best = np.clip(tuner.setting(width, amount, batch=1, level=0.8).lr, *tried)
+    rule = dataclasses.replace(rule, rate=float(f"{rule.rate * best / rule(width, amount):.3g}"))
+    cells = table.groupby(["width", unit]).cell.first()
     warnings = [
-        f"The best learning rate of {cell} is at the edge of those tried, so the ladder may be "
-        "under-tuned. Move config.optimiser.learning_rate that way, or widen config.study.tuning."
-        for cell in cells.index[(best <= lowest) | (best >= highest)]
+        f"The best learning rate of {cells[edge[:2]]} is at the edge of those tried, so the ladder "
+        "may be under-tuned. Move config.optimiser.learning_rate that way, or widen "
+        "config.study.tuning."
+        for edge in sweep.edges
     ]
     return {"rule": rule.stored(unit), "trials": list(trials), "warnings": warnings}
-
-
-def _best_offsets(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's best ln(rate / starting rate), and its error, from parabolas of one curvature."""
-    member = pd.get_dummies(table.cell).to_numpy(float)
-    offset, height = table.offset.to_numpy()[:, None], np.log(table.loss.to_numpy())
-    terms = np.hstack([member, member * offset, offset**2])
-    fitted = np.linalg.lstsq(terms, height)[0]
-    slopes, curvature = fitted[member.shape[1] : -1], fitted[-1]
-    if curvature <= 0:  # No minimum was bracketed.
-        lowest = table.loc[table.groupby("cell").loss.idxmin()]
-        return lowest.offset.to_numpy(), np.ones(len(slopes))
-    variance = np.sum((terms @ fitted - height) ** 2) / max(len(terms) - len(fitted), 1)
-    errors = np.sqrt(variance * np.diag(np.linalg.pinv(terms.T @ terms)))[member.shape[1] : -1]
-    return -slopes / (2 * curvature), errors / (2 * curvature)

@@ -19,6 +19,7 @@ app = typer.Typer()
 
 _reading = functools.partial(option, panel="Reading the table")
 _fitting = functools.partial(option, panel="Fitting")
+_limit = functools.partial(option, panel="Constraints")
 _output = functools.partial(option, panel="Output")
 
 
@@ -33,7 +34,7 @@ Metric = Annotated[list[str] | None, option("Also predict this column. Repeatabl
 Unique = Annotated[str | None, option("Distinct data, for the data-constrained law.", "U")]
 
 
-def _numbers(**texts: str | None) -> dict[str, Any]:
+def numbers(**texts: str | None) -> dict[str, Any]:
     """The options that were given, which may be typed like 210M or 40%."""
     return {
         name: parse_number(text, f"--{name.replace('_', '-')}")
@@ -81,7 +82,15 @@ def table_options(
     encoding: Encoding = "utf-8",
 ) -> dict[str, Any]:
     """The arguments of `read_runs`."""
-    return locals() | {"where": where or ()} | _numbers(flops_factor=flops_factor)
+    return locals() | {"where": where or ()} | numbers(flops_factor=flops_factor)
+
+
+def sweep_options(
+    lr_column: Annotated[str | None, _column("peak learning rates")] = None,
+    batch_column: Annotated[str | None, _column("batch sizes")] = None,
+) -> dict[str, Any]:
+    """What `read_sweep` adds to those."""
+    return locals()
 
 
 def _fit_options(
@@ -108,7 +117,7 @@ def _fit_options(
     return (
         {"law": law, "prior": prior, "objective": objective, "resampling": resampling, "seed": seed}
         | {"pin": _pins(pin or [])}
-        | _numbers(delta=delta, resamples=resamples, level=level)
+        | numbers(delta=delta, resamples=resamples, level=level)
     )
 
 
@@ -117,24 +126,32 @@ def _command(show: Callable[..., None]) -> None:
 
 
 def _fit(
-    runs: str, reading: Options, settings: Options, report: Path | None, at: str | None = None
+    runs: str,
+    reading: Options,
+    settings: Options,
+    report: Path | None,
+    at: str | None = None,
+    swept: Options | None = None,
 ) -> "Fit":
+    """With `swept`, the table may be a sweep."""
     import fitting
     from fitting.law_files import load_law
+    from fitting.sweeps import Sweep, read_ladder_or_sweep
     from foretrain.io import compilation, outputs
 
     law = settings["law"]
     if report is not None:
         outputs.check_output(report, outputs.PAGES, [runs, at, law])
     compilation.enable_compilation_cache()
-    table = fitting.read_runs(runs, **reading)
-    say_what_was_read(table.reading)
+    read = fitting.read_runs if swept is None else read_ladder_or_sweep
+    table = read(runs, **reading, **swept or {})
+    say_what_was_read((table.best_runs if isinstance(table, Sweep) else table).reading)
     if law and law.endswith(".py"):
         settings["law"] = load_law(law)
     return fitting.fit(table, **settings)
 
 
-def _print(document: dict[str, Any], parts: Iterable["Summary"], as_json: bool) -> None:
+def print_answer(document: dict[str, Any], parts: Iterable["Summary"], as_json: bool) -> None:
     from foretrain.io import terminal
 
     if as_json:
@@ -199,7 +216,7 @@ def fit(
     from fitting import summaries
 
     _write_report(result, report)
-    _print(result.to_dict(), [summaries.of_fit(result)], as_json)
+    print_answer(result.to_dict(), [summaries.of_fit(result)], as_json)
 
 
 @_command
@@ -216,7 +233,7 @@ def predict(
     report: Report = None,
 ) -> None:
     """Predict the loss of a new run, with an interval."""
-    target = _numbers(params=params, tokens=tokens, unique_tokens=unique_tokens)
+    target = numbers(params=params, tokens=tokens, unique_tokens=unique_tokens)
     if bool(target) if at is not None else None in (params, tokens):
         raise InputError("Give either --params and --tokens, or a table of them with --at.")
     result = _fit(runs, reading, settings, report, at)
@@ -227,20 +244,30 @@ def predict(
     else:
         prediction = result.predict_table(at, metric=metric)
     _write_report(result, report, prediction=prediction)
-    _print(_with_fit(prediction.to_dict(), result), [summaries.of_prediction(prediction)], as_json)
+    print_answer(
+        _with_fit(prediction.to_dict(), result), [summaries.of_prediction(prediction)], as_json
+    )
 
 
-@_command
+@app.command()
+@with_options(reading=table_options, swept=sweep_options, settings=_fit_options)
 def plan(
     runs: RunsTable,
     reading: Options,
+    swept: Options,
     settings: Options,
     flops: Annotated[str | None, option("A budget in FLOPs, such as 1e21.", "C")] = None,
     hours: Annotated[str | None, option("Or a budget in accelerator hours.", "H")] = None,
     loss: Annotated[str | None, option("Or a wanted loss.", "L")] = None,
     target: Annotated[str | None, option("Or a wanted value of --metric.", "X")] = None,
     metric: Metric = None,
-    max_tokens: Annotated[str | None, option("A cap on the data.", "D")] = None,
+    max_tokens: Annotated[str | None, _limit("A cap on the data.", "D")] = None,
+    max_params: Annotated[str | None, _limit("A cap on the size.", "N")] = None,
+    params: Annotated[str | None, _limit("A fixed size.", "N")] = None,
+    tokens_per_param: Annotated[str | None, _limit("A fixed ratio of data to size.", "X")] = None,
+    serve_tokens: Annotated[
+        str | None, _limit("Inference to pay for too, over the model's life.", "T")
+    ] = None,
     unique_tokens: Unique = None,
     accelerator: Annotated[
         str, option("A name such as a100 or tpu-v5e, or a peak FLOP/s.", "NAME")
@@ -258,17 +285,19 @@ def plan(
     as_json: Json = False,
     report: Report = None,
 ) -> None:
-    """Turn a budget, or a wanted loss or metric, into a model size and an amount of data."""
-    goals = _numbers(flops=flops, hours=hours, loss=loss, target=target)
-    limits = _numbers(max_tokens=max_tokens, unique_tokens=unique_tokens, utilisation=utilisation)
-    result = _fit(runs, reading, settings, report)
+    """Turn a budget, or a wanted loss or metric, into a size, data and, from a sweep, a rate."""
+    goals = numbers(flops=flops, hours=hours, loss=loss, target=target)
+    limits = numbers(max_tokens=max_tokens, unique_tokens=unique_tokens, utilisation=utilisation)
+    limits |= numbers(max_params=max_params, params=params, tokens_per_param=tokens_per_param)
+    limits |= numbers(serve_tokens=serve_tokens)
+    result = _fit(runs, reading, settings, report, swept=swept)
     from fitting import summaries
 
     chosen = result.plan(**goals, **limits, metric=metric, accelerator=accelerator)
     _write_report(result, report, plan=chosen, metric=metric)
     if write_config is not None:
         _write_config(chosen, result.runs.source, config, write_config)
-    _print(_with_fit(chosen.to_dict(), result), summaries.of_plan(chosen), as_json)
+    print_answer(_with_fit(chosen.to_dict(), result), summaries.of_plan(chosen), as_json)
 
 
 @_command
@@ -295,4 +324,4 @@ def backtest(
     }
     document["predictor"] = result.backtests[0].prediction.predictor
     summary = summaries.of_backtests(result.backtests, result.level)
-    _print(_with_fit(document, result), [summary], as_json)
+    print_answer(_with_fit(document, result), [summary], as_json)

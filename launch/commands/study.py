@@ -62,7 +62,7 @@ def study(
         )
     with distributed.joined():
         from foretrain.io import terminal
-        from scaling_study import Study, list_runs, run_study
+        from scaling_study import list_runs, open_study, run_study
 
         settings = configured(config, context.args)
         if print_only:
@@ -70,12 +70,14 @@ def study(
         elif run is None:
             document = run_study(settings, workdir, until=until, workers=workers, train=train)
         else:
-            Study(settings, workdir).train_run(run)
+            open_study(settings, workdir).train_run(run)
             return
     if as_json:
         terminal.print_json(document)
     elif "runs" in document:
         _print_runs(document)
+    elif "baseline" in document:
+        _print_differences(document, until == "result")
     else:
         header = ["target", "compute", "predicted", f"{document['level']:.0%} interval"]
         header += ["observed", "error"] if until == "result" else []
@@ -102,6 +104,32 @@ def _print_runs(document: Mapping[str, Any]) -> None:
     print()
     terminal.print_table(["stage", "FLOPs"] + ["accelerator hours"] * is_sized, stages)
     print("", *document["notes"], sep="\n")
+
+
+def _print_differences(document: Mapping[str, Any], finished: bool) -> None:
+    from foretrain.io import terminal
+
+    header = [
+        "recipe",
+        "compute",
+        f"minus {document['baseline']}",
+        f"{document['level']:.0%} interval",
+    ]
+    header += ["chance of best", *["observed"] * finished]
+    rows = [
+        [
+            each["recipe"],
+            f"{target['flops_ratio']:.0f}x",
+            f"{each['difference']:+.4f}",
+            f"{each['difference_low']:+.4f} to {each['difference_high']:+.4f}",
+            f"{each['probability_best']:.0%}",
+            "diverged" if (seen := each.get("observed_difference")) is None else f"{seen:+.4f}",
+        ][: len(header)]
+        for target in document["targets"]
+        for each in target["recipes"]
+        if each["recipe"] != document["baseline"]
+    ]
+    terminal.print_table(header, rows)
 
 
 def _target_row(target: Mapping[str, Any]) -> list[str]:

@@ -1,0 +1,286 @@
+"""`compare`: which recipe wins at a target, and by how much."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fitting import trust
+from fitting.calibration import decades_beyond
+from fitting.gaps import GapPrior
+from fitting.laws import Floats
+from fitting.recipes import Recipes, read_recipes
+from fitting.rivals import Field, Rival
+from fitting.runs import check_level, positive
+from fitting.targets import Target
+from fitting.verdicts import DecidingRun, judge
+from foretrain.io.errors import InputError, listing
+from foretrain.io.paths import PathLike
+from foretrain.io.tables import TableLike
+
+if TYPE_CHECKING:
+    from fitting.comparison_figures import ComparisonFigures
+
+FORMAT_VERSION = 1
+_FEW_PAIRS = 4
+_SUSPECT_GAP = 0.15  # In ln(loss): more than a better optimiser or block has ever been worth.
+SAME_YARDSTICK = (
+    "Losses on different validation sets or tokenisers cannot be compared. If the recipes differ "
+    "in either, compare a score or bits per byte on one common set, with --metric."
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Standing:
+    """One recipe at the target. With a metric, the losses and differences are the metric's.
+
+    Attributes:
+      difference: Its loss minus the baseline's.
+      compute_multiplier: How many times this compute the baseline needs to match it. None, like
+        either end of its interval, if that is beyond 10,000 times either way.
+      crossing_flops: The last budget at which its curve crosses the baseline's, if it does from the
+        smallest runs to 100 times the target. `leads_after_crossing` says which way.
+      pairs: How many pairs of its runs and the baseline's the difference rests on.
+    """
+
+    recipe: str
+    params: float
+    tokens: float
+    loss: float
+    low: float
+    high: float
+    difference: float
+    difference_low: float
+    difference_high: float
+    probability_best: float
+    compute_multiplier: float | None
+    compute_multiplier_low: float | None
+    compute_multiplier_high: float | None
+    crossing_flops: float | None
+    leads_after_crossing: bool | None
+    pairs: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Comparison:
+    """`recipes` are the best first, and `comparison[name]` is one of them.
+
+    Attributes:
+      params, tokens, flops: The baseline's run. Given a budget, each recipe has its own best size.
+      decided: Whether the interval of the `best` recipe's lead over each other one excludes zero.
+      close: The recipes for which it does not. `next_runs` would settle the closest.
+      reach: How many times beyond the baseline's runs the target lies.
+    """
+
+    recipes: tuple[Standing, ...]
+    baseline: str
+    best: str
+    decided: bool
+    close: tuple[str, ...]
+    next_runs: tuple[DecidingRun, ...]
+    params: float
+    tokens: float
+    flops: float
+    reach: float
+    level: float
+    predictor: str
+    warnings: list[str]
+    table: Recipes = dataclasses.field(repr=False)
+    field: Field = dataclasses.field(repr=False)
+
+    def __getitem__(self, recipe: str) -> Standing:
+        name = self.table.find(recipe)
+        return next(standing for standing in self.recipes if standing.recipe == name)
+
+    def differences(self, recipe: str, flops: ArrayLike) -> Floats:
+        """(3, budgets): the difference and its interval, at the target's tokens per parameter."""
+        budgets = np.atleast_1d(positive("flops", flops))
+        return _differences(self.table, self.field, self._rival(recipe), budgets, self.level)
+
+    def observed(self, recipe: str) -> Floats:
+        """(3, pairs): the params, FLOPs and difference of the pairs of runs that it rests on."""
+        rival = self._rival(recipe)
+        if rival.gap is None:
+            return np.empty((3, 0))
+        params, tokens = np.exp(rival.gap.pairs.places)
+        loss, unscaled = rival.baseline.loss(params, tokens), self.table.scale.from_loss
+        flops = rival.flops * params * tokens / (rival.params * rival.tokens)
+        return np.array(
+            [params, flops, unscaled(loss * np.exp(rival.gap.pairs.gaps)) - unscaled(loss)]
+        )
+
+    @property
+    def plot(self) -> "ComparisonFigures":
+        """Matplotlib figures: `comparison.plot.differences()` and `.standings()`."""
+        from fitting.comparison_figures import ComparisonFigures  # Matplotlib is slow to import.
+
+        return ComparisonFigures(self)
+
+    def write_report(self, path: PathLike) -> None:
+        """Writes one self-contained page."""
+        from fitting.report import write_comparison
+
+        write_comparison(self, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `foretrain compare --json` prints."""
+        own = {name: value for name, value in vars(self).items() if name not in ("table", "field")}
+        return {
+            "format_version": FORMAT_VERSION,
+            **own,
+            "recipes": list(map(dataclasses.asdict, self.recipes)),
+            "next_runs": list(map(dataclasses.asdict, self.next_runs)),
+            "by": self.table.by,
+            "metric": self.table.metric,
+            "better": self.table.scale.better,
+            "runs": len(self.table.runs),
+            "read": self.table.runs.reading.to_dict(),
+        }
+
+    def _rival(self, recipe: str) -> Rival:
+        name = self.table.find(recipe)
+        return next(rival for rival in self.field.rivals if rival.name == name)
+
+
+def compare(
+    runs: Recipes | TableLike,
+    by: str | None = None,
+    *,
+    baseline: str | None = None,
+    params: float | None = None,
+    tokens: float | None = None,
+    flops: float | None = None,
+    sizes: Mapping[str, tuple[float, float]] | None = None,
+    metric: str | None = None,
+    prior: str | None = None,
+    level: float = 0.8,
+    constants: GapPrior | None = None,
+) -> Comparison:
+    """Each recipe's loss at a target, and its difference from the baseline's with an interval.
+
+    Args:
+      runs: A path or a DataFrame. Or `read_recipes(…)`, which takes `by`, `metric` and options.
+      by: The column that names each run's recipe.
+      baseline: By default a recipe called baseline, or else the table's first.
+      params, tokens: The run to compare them at.
+      flops: Or a budget, which each recipe spends on its own best size.
+      sizes: With `flops`, the params and tokens that some recipes spend it on instead.
+      metric: A column to compare in place of the loss, such as a benchmark's score.
+      prior: For the baseline's loss, as in `fit`.
+      level: The probability of intervals.
+      constants: In place of the shipped prior of the gaps.
+    """
+    target, level = Target(params, tokens, flops), check_level(level)
+    if isinstance(runs, Recipes) and by is None and metric is None:
+        table = runs
+    elif not isinstance(runs, Recipes) and by is not None:
+        table = read_recipes(runs, by, metric=metric)
+    else:
+        raise InputError(
+            "Give a table and its column of recipes as `by`, or read_recipes(…) alone."
+        )
+    constants = constants or GapPrior()
+    constants = constants.for_scores() if table.scale.better == "higher" else constants
+    if sizes and flops is None:
+        raise InputError("sizes say how a budget is spent. Give it as flops.")
+    own = {table.find(name): Target(n, d, None) for name, (n, d) in (sizes or {}).items()}
+    field = Field.of(table, table.find(baseline), target, own, prior, constants)
+    first, budget = field.first, np.array([field.first.flops])
+    leads = {rival.name: field.lead(rival, budget, level)[:, 0] for rival in field.rivals}
+    verdict = judge(field, {name: lead[0] for name, lead in leads.items()}, level)
+    standings = [
+        _standing(table, field, rival, leads[rival.name], verdict.probabilities[rival.name], level)
+        for rival in sorted(field.rivals, key=lambda rival: leads[rival.name][0])
+    ]
+    run = np.array([[first.params], [first.tokens], [first.flops]])
+    reach = 10 ** decades_beyond(first.ladder.runs, *run)
+    return Comparison(
+        recipes=tuple(standings),
+        baseline=first.name,
+        best=verdict.best,
+        decided=not verdict.close,
+        close=verdict.close,
+        next_runs=verdict.next_runs,
+        params=first.params,
+        tokens=first.tokens,
+        flops=first.flops,
+        reach=float(reach[0]),
+        level=level,
+        predictor=first.baseline.name,
+        warnings=[
+            *_about_yardsticks(table, {name: lead[0] for name, lead in leads.items()}),
+            *_about_pairs(field),
+            *trust.cautions(first.ladder.runs, run[0], run[1], reach),
+            *table.runs.warnings,
+        ],
+        table=table,
+        field=field,
+    )
+
+
+def _differences(table: Recipes, field: Field, rival: Rival, flops: Floats, level: float) -> Floats:
+    height, unscaled = field.first.baseline_heights(flops), table.scale.from_loss
+    own = unscaled(np.exp(height + field.lead(rival, flops, level).clip(-50, 50)))
+    middle, *ends = own - unscaled(np.exp(height))
+    return np.array([middle, *np.sort(ends, axis=0)])
+
+
+def _standing(
+    table: Recipes, field: Field, rival: Rival, lead: Floats, probability: float, level: float
+) -> Standing:
+    budget, first = np.array([rival.flops]), field.first
+    span = np.hypot(first.baseline_span(budget, level)[:, 0], lead[2] - lead[0]).clip(max=50)
+    heights = first.baseline_heights(budget) + lead[0] + np.array([0, -span[0], span[1]])
+    loss, *ends = table.scale.from_loss(np.exp(heights)).tolist()
+    difference = _differences(table, field, rival, budget, level)[:, 0].tolist()
+    multiplier, most, least = map(field.multiplier, lead.tolist())
+    crossing = field.crossing(rival, level) or (None, None)
+    return Standing(
+        recipe=rival.name,
+        params=rival.params,
+        tokens=rival.tokens,
+        loss=loss,
+        low=min(ends),
+        high=max(ends),
+        difference=difference[0],
+        difference_low=difference[1],
+        difference_high=difference[2],
+        probability_best=probability,
+        compute_multiplier=multiplier,
+        compute_multiplier_low=least,
+        compute_multiplier_high=most,
+        crossing_flops=crossing[0],
+        leads_after_crossing=crossing[1],
+        pairs=len(rival.gap.pairs.gaps) if rival.gap else len(rival.ladder.runs),
+    )
+
+
+def _about_yardsticks(table: Recipes, leads: dict[str, float]) -> Iterator[str]:
+    if table.metric is not None:
+        return
+    far = [name for name, lead in leads.items() if abs(lead) > _SUSPECT_GAP]
+    if table.yardsticks:
+        yield f"The runs differ in {listing(map(repr, table.yardsticks))}. {SAME_YARDSTICK}"
+    elif far:
+        yield f"The loss of {listing(far)} is very far from the baseline's. {SAME_YARDSTICK}"
+    else:
+        yield SAME_YARDSTICK
+
+
+def _about_pairs(field: Field) -> Iterator[str]:
+    pairs = {rival.name: rival.gap.pairs for rival in field.rivals if rival.gap}
+    if few := [name for name, own in pairs.items() if len(own.gaps) < _FEW_PAIRS]:
+        yield (
+            f"Under {_FEW_PAIRS} runs of {listing(few)} pair with the baseline's, so how the "
+            "difference moves with scale is mostly the prior's guess. Train both at more sizes."
+        )
+    if moved := [name for name, own in pairs.items() if np.median(own.doubts) > 1e-3]:
+        yield (
+            f"The runs of {listing(moved)} have other sizes or data than the baseline's, and were "
+            "moved along its law to pair them. Runs at the same sizes would narrow the interval."
+        )
+    odd = [name for own in pairs.values() for name in own.odd]
+    if odd := list(dict.fromkeys([*odd, *field.first.baseline.diverged.names])):
+        yield f"Left out, as diverged or far from the rest ({len(odd):,}): {listing(odd, 8)}."

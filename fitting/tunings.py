@@ -1,0 +1,177 @@
+"""`tune`: the learning rate and the batch size for a large run, from a sweep of small ones."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fitting.bowls import TuningPrior
+from fitting.calibration import decades_beyond
+from fitting.posterior import Posterior
+from fitting.priors import choose_kind, shipped_prior
+from fitting.runs import check_level, count_distinct, positive
+from fitting.sweeps import Edge, Sweep, read_sweep
+from fitting.targets import Target
+from fitting.tuner import Setting, Tuner
+from foretrain.io import InputError
+from foretrain.io.paths import PathLike
+from foretrain.io.tables import TableLike
+
+if TYPE_CHECKING:
+    from fitting.tuning_figures import TuningFigures
+
+FORMAT_VERSION = 1
+_TESTED_REACH = 100
+_NAMES = {"lr": "rate", "batch": "batch"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning(Setting):
+    """The `Setting` for a run of `params` on `tokens`.
+
+    Attributes:
+      reach: How many times beyond the sweep that run lies, in compute, size or data.
+      powers: Those of N and D that the best rate and the best batch follow.
+      edges: The cells whose best run is at an edge of their grid.
+    """
+
+    params: float
+    tokens: float
+    flops: float
+    reach: float
+    level: float
+    powers: dict[str, float]
+    edges: tuple[Edge, ...]
+    warnings: list[str]
+    sweep: Sweep = dataclasses.field(repr=False)
+    tuner: Tuner = dataclasses.field(repr=False)
+
+    @property
+    def plot(self) -> "TuningFigures":
+        """Matplotlib figures: `tuning.plot.landscape()`, `.trends()` and `.cells()`."""
+        from fitting.tuning_figures import TuningFigures  # Matplotlib is slow to import.
+
+        return TuningFigures(self)
+
+    def write_report(self, path: PathLike) -> None:
+        """Writes one self-contained page."""
+        from fitting.report import write_tuning
+
+        write_tuning(self, path)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `foretrain tune --json` prints."""
+        own = {name: value for name, value in vars(self).items() if name not in ("sweep", "tuner")}
+        return {
+            "format_version": FORMAT_VERSION,
+            **own,
+            "edges": [edge._asdict() for edge in self.edges],
+            "runs": len(self.sweep.runs),
+            "cells": len(self.sweep.trials.best),
+            "diverged": int(self.sweep.trials.diverged.sum()),
+            "read": self.sweep.runs.reading.to_dict(),
+        }
+
+
+def tune(
+    sweep: Sweep | TableLike,
+    *,
+    params: float | None = None,
+    tokens: float | None = None,
+    flops: float | None = None,
+    batch: float | None = None,
+    level: float = 0.8,
+    constants: TuningPrior | None = None,
+) -> Tuning:
+    """The learning rate and the batch size of lowest expected loss, clear of divergence.
+
+    Args:
+      sweep: A path or a DataFrame with params, tokens or flops, loss, lr and perhaps batch. Or
+        `read_sweep(…)`, which has options.
+      params, tokens: The run to tune.
+      flops: Or its budget, which goes to the best size for the sweep's best runs.
+      batch: Tune the rate for this batch alone.
+      level: The probability of intervals.
+      constants: In place of the shipped prior.
+    """
+    target = Target(params, tokens, flops)
+    sweep = sweep if isinstance(sweep, Sweep) else read_sweep(sweep)
+    runs, trials = sweep.runs, sweep.trials
+    if batch is not None and not sweep.has_batch:
+        raise InputError(
+            f"{runs.source} has no batch column, so --batch has nothing to go by. Add one, or name "
+            "it with --batch-column."
+        )
+    tuner = Tuner.of(trials, constants or TuningPrior())
+    if params is None or tokens is None:
+        best = sweep.best_runs
+        surface = Posterior.of(best, shipped_prior(), choose_kind(best, None)).loss
+        params, tokens = target.run(surface, runs.flops_factor)
+    flops = runs.flops_factor * params * tokens
+    if batch is not None:
+        batch = float(positive("batch", batch))
+    elif not tuner.bowl.batch_counts:
+        batch = float(trials.batch[np.argmax(trials.params * trials.tokens)])
+    setting = vars(tuner.setting(params, tokens, batch, check_level(level)))
+    if batch is None and not (trials.batch % 1).any():
+        setting["batch"] = max(1, round(setting["batch"]))
+    reach = float(10 ** decades_beyond(runs, *np.array([params, tokens, flops], float)))
+    edges = tuple(trials.edges)
+    return Tuning(
+        **setting | ({} if sweep.has_batch else {"batch": None}),
+        params=float(params),
+        tokens=float(tokens),
+        flops=float(flops),
+        reach=reach,
+        level=level,
+        powers=_powers(tuner),
+        edges=edges,
+        warnings=[*_about_edges(sweep, edges), *_cautions(sweep, tuner, reach), *runs.warnings],
+        sweep=sweep,
+        tuner=tuner,
+    )
+
+
+def _powers(tuner: Tuner) -> dict[str, float]:
+    """If the batch was not swept, the rate's are those at a fixed batch."""
+    shape, powers = tuner.bowl.shape, {}
+    for name, of_rate, of_batch in (
+        ("params", shape.rate_by_size, shape.batch_by_size),
+        ("tokens", shape.rate_by_data, shape.batch_by_data),
+    ):
+        if tuner.bowl.batch_counts:
+            powers |= {f"lr_{name}": float(of_rate), f"batch_{name}": float(of_batch)}
+        else:
+            powers[f"lr_{name}"] = float(of_rate - shape.rate_by_batch * of_batch)
+    return powers
+
+
+def _about_edges(sweep: Sweep, edges: tuple[Edge, ...]) -> Iterator[str]:
+    for (setting, side), cells in collections.Counter(edge[2:] for edge in edges).items():
+        swept, name = np.count_nonzero(sweep.trials.counts(setting) > 1), _NAMES[setting]
+        yield (
+            f"The best {name} is at the edge of the grid, the {side} that was tried, in {cells} of "
+            f"{swept} cell(s). Their optimum is extrapolated: try a {side[:-3]}er {name} there."
+        )
+
+
+def _cautions(sweep: Sweep, tuner: Tuner, reach: float) -> Iterator[str]:
+    sizes, data = np.exp(tuner.bowl.cells[:2])
+    lone = [n for n, v in (("size", sizes), ("amount of data", data)) if count_distinct(v) == 1]
+    if lone:
+        yield (
+            f"The sweep has one {' and one '.join(lone)}, so how the best setting moves with "
+            f"{'them' if lone[1:] else 'it'} is the prior's guess. Sweep a second."
+        )
+    if not tuner.bowl.batch_counts and count_distinct(sweep.trials.batch) > 1:
+        yield (
+            "No cell tried two batches, so the batch is not tuned. Unless --batch gives another, "
+            "the rate is for that of the largest run."
+        )
+    if reach > 1.02 * _TESTED_REACH:
+        yield (
+            f"The target lies {reach:,.0f} times beyond the sweep, far past where this was tested. "
+            "Check the setting on a run in between."
+        )
