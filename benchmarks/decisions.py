@@ -1,4 +1,4 @@
-"""Scores `compare` and `tune` on published tables, beside simple baselines. About three minutes.
+"""Scores `compare` and `tune` on published tables, beside simple baselines. Four CPU minutes.
 
 Each large run is predicted from runs at least ten times cheaper. "Shipped" has the constants that
 the commands use. "Held out" chooses them among a grid, for each source by the other sources alone.
@@ -28,11 +28,12 @@ GAP_PRIORS = [
     GapPrior(fading=fading, trend=(most / 30, most))
     for fading, most in itertools.product((0, 0.5, 0.8), (0.1, 0.3, 1))
 ]
-DRIFTS = (0, 0.03, 0.06, 0.1)
+DRIFTS = (0, 0.015, 0.03, 0.06)
 TUNING_PRIORS = [
     TuningPrior(rate_by_size=(by_size, 0.2), rate_by_data=(by_data, 0.15))
     for by_size, by_data in itertools.product((-0.3, -0.5, -0.7), (0, 0.1, 0.2, 0.3))
 ]
+SIDES = np.array([0, -1, 1])
 ALL = "all three"
 
 
@@ -86,19 +87,24 @@ def compare_pairs(source, table, grid=()):
         losses, widths = np.transpose([alone(r, *target[CELL]) for r in (first, second)])
         methods = {
             "largest small scale": (kept, np.nan, np.nan),
-            "two predictions": losses[1] - losses[0] + np.hypot(*widths) * np.array([0, -1, 1]),
+            "two predictions": losses[1] - losses[0] + np.hypot(*widths) * SIDES,
             "shipped": (ours.difference, ours.difference_low, ours.difference_high),
         }
-        field, budget = comparison.field, np.array([comparison.flops])
-        rival = next(each for each in field.rivals if each.name == second)
+        rival = next(each for each in comparison.field.rivals if each.name == second)
+        base, place = comparison[first], np.log([[target.params], [target.tokens]])
         for prior in grid:
             gap = Gap.of(rival.gap.pairs, prior)
             for drift in DRIFTS:
-                other = dataclasses.replace(rival, gap=dataclasses.replace(gap, drift=drift))
-                lead = field.lead(other, budget, 0.8)[:, 0]
-                methods[grid.index(prior), drift] = comparison[first].loss * np.expm1(lead)
+                # As `Field.lead` does, without finding the baseline's interval again each time.
+                mean, deviation = dataclasses.replace(gap, drift=drift).predict(place)
+                half = np.hypot(1.2816 * deviation, mean * np.log(base.high / base.low) / 2)
+                methods[grid.index(prior), drift] = base.loss * np.expm1(mean + half * SIDES)
         truth = target[second] - target[first]
         rows += [(source, method, truth, *answer) for method, answer in methods.items()]
+    return scored(rows)
+
+
+def scored(rows):
     rows = pd.DataFrame(rows, columns=["source", "method", "truth", "middle", "low", "high"])
     covered = rows.truth.between(rows.low, rows.high).where(rows.low.notna()).astype(float)
     return rows.assign(error=(rows.middle - rows.truth).abs(), covered=covered)
@@ -116,9 +122,9 @@ def hold_out_gaps(rows, source):
     return own.assign(method="held out")
 
 
-def summarise_pairs(rows):
+def summarise_pairs(rows, least=CLEAR):
     for (source, method), own in rows.groupby(["source", "method"], sort=False):
-        clear = own[own.truth.abs() > CLEAR]
+        clear = own[own.truth.abs() > least]
         yield {
             "name": f"compare {source}",
             "method": method,
@@ -167,17 +173,7 @@ def compare_scores(source, column, small, large):
             interval = ours.difference_low, ours.difference_high
             rows.append(("largest small scale", truth, top[second] - top[first], np.nan, np.nan))
             rows.append(("shipped", truth, ours.difference, *interval))
-    rows = pd.DataFrame(rows, columns=["method", "truth", "middle", "low", "high"])
-    for method, own in rows.groupby("method"):
-        yield {
-            "name": f"compare {source}",
-            "method": method,
-            "cases": len(own),
-            "right order": f"{(own.truth * own.middle > 0).sum()} of {len(own)}",
-            "median error": (own.middle - own.truth).abs().median(),
-            "80% covers": own.truth.between(own.low, own.high).where(own.low.notna()).mean(),
-            "median width": (own.high - own.low).median(),
-        }
+    return summarise_pairs(scored([(source, *row) for row in rows]), least=0)
 
 
 def scores():

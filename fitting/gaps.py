@@ -9,7 +9,7 @@ Places are (2, points): ln N and ln D.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,12 +43,13 @@ class GapPrior:
     by_size: Span = (0.01, 0.3)  # What the runs of a size share: a shape, a seed, a rate.
     noise: Span = (3e-4, 2e-2)
     least_size: float = 0.003  # A gap near zero may still move this much.
-    drift: float = 0.03  # For each square root of ln(compute) beyond the pairs.
+    drift: float = 0.015  # For each square root of ln(compute) beyond the pairs.
 
     def for_scores(self) -> "GapPrior":
         """A benchmark's score scatters more than a loss, and its gaps open up as models improve."""
         noise = (3 * self.noise[0], 3 * self.noise[1])
-        return dataclasses.replace(self, noise=noise, least_size=3 * self.least_size)
+        opening: dict[str, Any] = {"fading": 1, "fastest": (-0.3, -0.3), "drift": 0.4}
+        return dataclasses.replace(self, noise=noise, least_size=3 * self.least_size, **opening)
 
 
 class Pairs(NamedTuple):
@@ -125,7 +126,7 @@ class _Accounts(NamedTuple):
     def envelope(self, places: Floats) -> Floats:
         """(accounts, places)."""
         fall = np.outer(self.fading_by_size, places[0]) + np.outer(self.fading_by_data, places[1])
-        return np.exp(-fall.clip(-10))
+        return np.exp(-fall.clip(-3))
 
     def covariance(self, places: Floats, others: Floats) -> Floats:
         """(accounts, places, others), for a gap of size 1, about the origin."""
