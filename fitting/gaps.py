@@ -18,12 +18,12 @@ from fitting.cells import DIVERGED
 from fitting.laws import Floats
 from fitting.recipes import Ladder
 
-_ACCOUNTS, _NEGLIGIBLE = 256, 1e-4
+_ACCOUNTS, _STEADY_ACCOUNTS, _NEGLIGIBLE = 288, 32, 1e-4
 _MOST_PAIRS, _MOST_CELLS = 32, 1000  # The dearest.
 _SAME_PLACE = 0.05  # In ln N and ln D.
 _TREND_POWER = 0.3  # A trend levels off as the terms of a scaling law do.
 _MISFIT_LENGTH, _SIZE_LENGTH = 3.0, 0.3
-_NOISE_POWER = 0.15  # Of compute: small runs scatter more.
+_NOISE_POWER = 0.2  # Of compute: small runs scatter more.
 _SHIFT_DOUBT = 0.25  # Of the change in loss by which a run is moved to its partner's place.
 # One pair in a hundred has a run that spiked or was mistuned, by about this much in ln(loss).
 _ACCIDENT_SHARE, _ACCIDENT_SIZE = 0.01, 0.03
@@ -39,6 +39,8 @@ class GapPrior:
     fading: float = 0.5  # The probability that the gap fades with scale, ...
     fastest: Span = (0.3, 0.7)  # ... by at most these powers of N and D.
     trend: Span = (0.01, 0.3)
+    steady: float = 0.005  # The probability of a trend that does not level off, ...
+    steady_trend: Span = (0.1, 1.0)  # ... which is steeper, so that only clear runs show one.
     misfit: Span = (0.01, 0.3)
     by_size: Span = (0.01, 0.3)  # What the runs of a size share: a shape, a seed, a rate.
     noise: Span = (3e-4, 2e-2)
@@ -104,6 +106,10 @@ def _even_draws() -> Floats:
     )
 
 
+def _spanning(span: Span, draws: Floats) -> Floats:
+    return span[0] * (span[1] / span[0]) ** draws
+
+
 class _Accounts(NamedTuple):
     """Each is (accounts,)."""
 
@@ -113,15 +119,21 @@ class _Accounts(NamedTuple):
     misfit: Floats
     by_size: Floats
     noise: Floats
+    steady: Floats  # The deviation of a straight trend.
+    probability: Floats
 
     @classmethod
     def of(cls, prior: GapPrior) -> "_Accounts":
         first, second, *rest = _even_draws()
-        fades = first < prior.fading
+        is_steady = np.arange(_ACCOUNTS) >= _ACCOUNTS - _STEADY_ACCOUNTS
+        fades = (first < prior.fading) & ~is_steady
         by_data = prior.fastest[1] * first / max(prior.fading, 1e-9)
         spans = (prior.trend, prior.misfit, prior.by_size, prior.noise)
-        deviations = (low * (high / low) ** u for (low, high), u in zip(spans, rest, strict=True))
-        return cls(fades * prior.fastest[0] * second, fades * by_data, *deviations)
+        steady = is_steady * _spanning(prior.steady_trend, second)
+        shares = np.where(is_steady, prior.steady, 1 - prior.steady)
+        shares /= np.where(is_steady, _STEADY_ACCOUNTS, _ACCOUNTS - _STEADY_ACCOUNTS)
+        by_size = fades * prior.fastest[0] * second
+        return cls._make([by_size, fades * by_data, *map(_spanning, spans, rest), steady, shares])
 
     def envelope(self, places: Floats) -> Floats:
         """(accounts, places)."""
@@ -137,8 +149,9 @@ class _Accounts(NamedTuple):
             bent[0].T @ bent[1],
             (1 + distance) * np.exp(-distance),
             np.exp(-apart[0] / _SIZE_LENGTH),
+            places.T @ others,
         )
-        scales = np.column_stack([self.trend, self.misfit, self.by_size]) ** 2
+        scales = np.column_stack([self.trend, self.misfit, self.by_size, self.steady]) ** 2
         shared = 1 + np.tensordot(scales, np.array(parts), 1)
         return shared * self.envelope(places)[:, :, None] * self.envelope(others)[:, None]
 
@@ -190,8 +203,8 @@ class Gap:
         inverses = np.linalg.inv(covariance)
         volume = np.linalg.slogdet(2 * np.pi * covariance)[1]
         evidence = -(inverses @ pairs.gaps @ pairs.gaps + volume) / 2
-        weights = np.exp(evidence - evidence.max())
-        total = float(evidence.max() + np.log(weights.mean()))
+        weights = accounts.probability * np.exp(evidence - evidence.max())
+        total = float(evidence.max() + np.log(weights.sum()))
         kept = weights > _NEGLIGIBLE * weights.sum()
         accounts, weights = _Accounts(*np.array(accounts)[:, kept]), weights[kept]
         weights /= weights.sum()
