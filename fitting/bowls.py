@@ -210,4 +210,4 @@ class _Fit:
             if step @ pull <= _SETTLED:
                 break
             x = x + step
-        return x, slopes, np.linalg.inv(curvature)
+        return x, slopes, np.linalg.inv(curvature).astype(np.float64)

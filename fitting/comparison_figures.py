@@ -8,7 +8,6 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fitting.comparisons import Comparison, Standing
 from fitting.drawing import (
     COMPUTE,
     SHADES,
@@ -20,7 +19,8 @@ from fitting.drawing import (
     shortened,
     spread,
 )
-from fitting.summaries import count
+from fitting.standings import Standing, Standings
+from fitting.wording import count
 from foretrain.io import InputError
 from foretrain.io.pages import BLUE, GREY, ORANGE, literal, new_figure
 
@@ -31,7 +31,7 @@ MOST_PANELS = 12
 class ComparisonFigures:
     """`comparison.plot`."""
 
-    comparison: Comparison
+    comparison: Standings
 
     @property
     def _title(self) -> str:

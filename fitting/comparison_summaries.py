@@ -1,14 +1,14 @@
-"""A comparison as sentences and small tables, for the terminal and the report alike."""
+"""A comparison as sentences and small tables."""
 
 import math
 
-from fitting.comparisons import Comparison, Standing
-from fitting.summaries import Summary, compute, count, span_text
+from fitting.standings import Standing, Standings
 from fitting.verdicts import ENOUGH_CHANCE
+from fitting.wording import Summary, compute, count, span_text
 from foretrain.io.errors import listing
 
 
-def of_comparison(comparison: Comparison) -> list[Summary]:
+def of_comparison(comparison: Standings) -> list[Summary]:
     interval, figure = f"{100 * comparison.level:g}% interval", comparison.table.metric or "loss"
     header = [comparison.table.by, figure, interval, "difference", interval, "chance of best"]
     rows = [
@@ -28,7 +28,7 @@ def of_comparison(comparison: Comparison) -> list[Summary]:
     return [first] if comparison.decided else [first, _next_runs(comparison)]
 
 
-def verdict(comparison: Comparison) -> str:
+def verdict(comparison: Standings) -> str:
     at = f"{compute(comparison.flops)} FLOPs"
     if len({count(standing.params) for standing in comparison.recipes}) == 1:
         at = f"{count(comparison.params)} parameters on {count(comparison.tokens)} tokens ({at})"
@@ -76,14 +76,14 @@ def _row(standing: Standing, is_baseline: bool) -> list[str]:
     ]
 
 
-def _crossing(comparison: Comparison, standing: Standing) -> str:
+def _crossing(comparison: Standings, standing: Standing) -> str:
     names = standing.recipe, comparison.baseline
     winner, loser = names if standing.leads_after_crossing else names[::-1]
     budget = float(f"{standing.crossing_flops:.2g}")
     return f"The curves cross: {winner} overtakes {loser} near {compute(budget)} FLOPs."
 
 
-def _next_runs(comparison: Comparison) -> Summary:
+def _next_runs(comparison: Standings) -> Summary:
     rows = [
         (
             " and ".join(run.recipes),
@@ -95,7 +95,7 @@ def _next_runs(comparison: Comparison) -> Summary:
     remarks = []
     if any(run.chance < ENOUGH_CHANCE for run in comparison.next_runs):
         remarks.append(
-            "Where the chance is under a half, no runs that cost less than the target do much "
+            "Where the chance is under a half, no runs for half the target's compute do much "
             "better. Such recipes are close enough to choose between on other grounds."
         )
     header = ("train", "params", "tokens", "seeds", "FLOPs in all", "chance of deciding")

@@ -27,7 +27,7 @@ from fitting.isoflops import find_budgets
 from fitting.laws import Floats
 from fitting.planning import Plan
 from fitting.predictions import Prediction
-from fitting.summaries import compute, count
+from fitting.wording import compute, count
 from foretrain.io import InputError
 from foretrain.io.pages import BLUE, GREEN, GREY, ORANGE, literal, new_figure
 

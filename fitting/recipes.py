@@ -137,7 +137,12 @@ def read_recipes(
     if better is not None and metric is None:
         raise InputError("--better describes a --metric, and a lower loss is better. Leave it out.")
     reading |= {"best_per_cell": False} | ({} if metric is None else {"loss_column": metric})
-    runs = read_runs(table, **reading, also=(by,), is_loss=metric is None)
+    try:
+        runs = read_runs(table, **reading, also=(by,), is_loss=metric is None)
+    except InputError as error:
+        if "There is no loss column" not in str(error):
+            raise
+        raise InputError(f"{error} To compare a score, name it with --metric.") from None
     rows = runs.table
     assert rows is not None
     by = rows.column(by)

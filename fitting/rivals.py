@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from fitting import student
-from fitting.frontier import crossing
+from fitting.frontier import Frontier, crossing
 from fitting.gaps import Gap, GapPrior, pair_up
 from fitting.laws import Floats
 from fitting.posterior import Posterior
@@ -19,6 +20,7 @@ from fitting.targets import Target
 _FURTHEST_MULTIPLIER = 1e4
 _CROSSINGS_BEYOND = 100  # Times the target's compute.
 _SAME_COST = 0.02
+_OWN_SIZE = 2  # A gap may move the best size by this factor. Further out it is a guess.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,9 +85,15 @@ class Field:
             is_first = name == baseline
             gap = None if is_first else Gap.of(pair_up(ladder, base, level.loss), constants)
             factor = base.runs.flops_factor * _relative_cost(ladder.runs, base.runs)
-            params, tokens = sizes.get(name, target).run(
-                functools.partial(_surface, level, gap), factor
-            )
+            params, tokens = (own := sizes.get(name, target)).run(level.loss, factor)
+            if gap is not None and own.flops is not None:
+                near: dict[str, Any] = {
+                    "min_params": params / _OWN_SIZE,
+                    "max_params": params * _OWN_SIZE,
+                }
+                frontier = Frontier(functools.partial(_surface, level, gap), factor, **near)
+                params = float(frontier.params(own.flops))
+                tokens = own.flops / factor / params
             flops = target.flops or base.runs.flops_factor * params * tokens
             return Rival(name, ladder, level, gap, params, tokens, float(flops))
 
@@ -93,7 +101,7 @@ class Field:
         return cls(rivals[baseline], list(rivals.values()), constants)
 
     def between(self, one: Rival, other: Rival) -> Gap:
-        """The gap of two recipes, from their own pairs of runs. Its sign is arbitrary."""
+        """From their own pairs of runs. If `one` is the baseline, its sign is reversed."""
         if self.first in (one, other):
             gap = one.gap or other.gap
             assert gap is not None
@@ -141,10 +149,8 @@ class Field:
         return float(np.exp(logs[at] + share * (logs[1] - logs[0]))), bool(mean[at + 1] < 0)
 
 
-def _surface(level: Posterior, gap: Gap | None, params: Floats, tokens: Floats, _: None) -> Floats:
+def _surface(level: Posterior, gap: Gap, params: Floats, tokens: Floats, _: None) -> Floats:
     loss = level.loss(params, tokens)
-    if gap is None:
-        return loss
     places = np.log(np.reshape(np.broadcast_arrays(params, tokens), (2, -1)))
     return loss * np.exp(gap.mean(places).clip(-5, 5).reshape(loss.shape))
 

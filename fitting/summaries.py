@@ -1,6 +1,5 @@
-"""Results as sentences and small tables, for the terminal and the report alike."""
+"""A fit and its answers as sentences and small tables."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,8 @@ from fitting.backtests import Backtest
 from fitting.planning import Plan
 from fitting.predictions import Prediction
 from fitting.solver import Status
-from fitting.tuner import TOLERANCE
-from fitting.tunings import Tuning
+from fitting.tuning_summaries import of_tuning
+from fitting.wording import Summary, compute, count, span_text
 
 _DERIVED_TITLES = {
     "A_at_pivot": "size term at the pivot",
@@ -29,35 +28,8 @@ _PRIORS = {
 _PAPERS = "by the paper's law"
 
 
-@dataclasses.dataclass(frozen=True)
-class Summary:
-    """A sentence, a table and remarks on it."""
-
-    lead: str
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
-    remarks: Sequence[str] = ()
-
-
-def count(value: float) -> str:
-    """Three figures with the suffixes that the reader takes, such as 1.3B."""
-    value = float(f"{value:.3g}")
-    for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if unit <= value < 1000 * unit:
-            return f"{value / unit:g}{suffix}"
-    return f"{value:.3g}"
-
-
-def compute(flops: float) -> str:
-    return f"{flops:.3g}".replace("e+", "e")
-
-
 def _hours(hours: float) -> str:
     return f"{float(f'{hours:.3g}'):,.0f}" if 100 <= hours < 1e9 else compute(hours)
-
-
-def span_text(low: float, high: float) -> str:
-    return f"{low:#.4g} to {high:#.4g}".replace(". ", " ").rstrip(".")
 
 
 def of_fit(fit: Answers) -> Summary:
@@ -181,7 +153,7 @@ def _of_constraints(plan: dict[str, Any]) -> Summary:
         total = [compute(flops + per_parameter * params)] * serves
         return [name, count(params), count(tokens), f"{loss:#.4g}", compute(flops), *total]
 
-    matching = (cost[f"matching_{key}"] for key in ("params", "tokens", "flops"))
+    matching = cost["matching_params"], cost["matching_tokens"], cost["matching_flops"]
     free = cost["free_params"], cost["free_tokens"], plan["flops"], cost["free_loss"]
     rows = [
         row("this plan", *(plan[key] for key in ("params", "tokens", "flops", "loss"))),
@@ -197,52 +169,6 @@ def _of_constraints(plan: dict[str, Any]) -> Summary:
     return Summary(
         lead, ["", "params", "tokens", "loss", "FLOPs", *["with serving"] * serves], rows
     )
-
-
-def setting(value: float) -> str:
-    """A rate or a batch."""
-    return f"{float(f'{value:.3g}'):,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
-
-
-def of_tuning(tuning: Tuning) -> Summary:
-    def span(ends: tuple[float, float] | None) -> str:
-        return " to ".join(map(setting, ends or ()))
-
-    rows = [("lr", setting(tuning.lr), span(tuning.lr_range), span(tuning.lr_interval))]
-    lead = f"Give {count(tuning.params)} parameters on {count(tuning.tokens)} tokens a rate of "
-    lead += setting(tuning.lr)
-    if tuning.batch is not None:
-        lead += f" {'and' if tuning.batch_range else 'at'} a batch of {setting(tuning.batch)}"
-        if tuning.batch_range:
-            spans = span(tuning.batch_range), span(tuning.batch_interval)
-            rows.append(("batch", setting(tuning.batch), *spans))
-    remarks = [
-        f"This is expected to give up {tuning.expected_loss_given_up:.2%} of the loss against the "
-        f"best setting, and is {tuning.probability_within:.0%} likely to give up under "
-        f"{TOLERANCE:.2%}."
-    ]
-    if tuning.cliff_lr is None:
-        remarks.append("No run of the sweep diverged, so nothing shows where a larger one would.")
-    else:
-        remarks.append(
-            f"Half of such runs would diverge at a rate of {setting(tuning.cliff_lr)}. At this one "
-            f"the risk is {max(tuning.divergence_risk or 0, 0.01):.0%}"
-            + (": the rate is held back to keep it so." if tuning.held_back else " or less.")
-        )
-    laws = [
-        f"the best {name} goes as "
-        + " x ".join(f"{of}^{tuning.powers[f'{name}_{of}']:.2f}" for of in ("params", "tokens"))
-        for name in ("lr", "batch")
-        if f"{name}_params" in tuning.powers
-    ]
-    remarks.append(f"{', and '.join(laws).capitalize()}.")
-    header = (
-        "",
-        "use",
-        f"loses under {TOLERANCE:.2%}",
-        f"{100 * tuning.level:g}% interval of the best",
-    )
-    return Summary(f"{lead}.", header, rows, remarks)
 
 
 def of_backtests(backtests: Sequence[Backtest[Any]], level: float) -> Summary:

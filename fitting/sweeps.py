@@ -149,7 +149,8 @@ def read_ladder_or_sweep(
 
 def _read(table: TableLike, lr: str | None, batch: str | None, reading: dict[str, Any]) -> Runs:
     also = (*SWEPT["lr"], *SWEPT["batch"], *filter(None, (lr, batch)))
-    return read_runs(table, **reading | {"best_per_cell": False}, also=also)
+    reading = reading | {"best_per_cell": False}
+    return read_runs(table, **reading, also=also)
 
 
 def _tried_rates(runs: Runs) -> bool:

@@ -96,6 +96,9 @@ class Tuner:
         good_batches = batches[shape.heights(valley, True) <= TOLERANCE]
         best_rates = np.quantile(draws.best_rate(size, data, chosen), shares)
         best_batches = np.quantile(draws.best_batch(size, data), shares)
+        cliff_lr = None
+        if self.cliff is not None:
+            cliff_lr = float(np.exp(zero_rate + self.cliff.rate(size, data, chosen)))
         return Setting(
             lr=float(np.exp(zero_rate + rate)),
             batch=float(np.exp(zero_batch + chosen)) if is_free else batch,
@@ -105,8 +108,8 @@ class Tuner:
             batch_range=_ends(zero_batch + np.append(good_batches, chosen)) if is_free else None,
             probability_within=float(np.mean(heights <= TOLERANCE) * (1 - risk)),
             expected_loss_given_up=float(np.expm1(heights.mean())),
-            cliff_lr=self.cliff and float(np.exp(zero_rate + self.cliff.rate(size, data, chosen))),
-            divergence_risk=self.cliff and risk,
+            cliff_lr=cliff_lr,
+            divergence_risk=None if cliff_lr is None else risk,
             held_back=held_back,
         )
 

@@ -8,11 +8,11 @@ from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fitting.advice import Advice
 from fitting.drawing import SHADES, SIZE, STAR, draw_dots, label_plainly, spread
 from fitting.laws import Floats
-from fitting.summaries import count
 from fitting.tuner import MOST_RISK, TOLERANCE
-from fitting.tunings import Tuning
+from fitting.wording import count
 from foretrain.io.pages import BLUE, GREY, ORANGE, new_figure
 
 _RATE, _BATCH, _GIVEN_UP = "Peak learning rate", "Batch size", "Loss above the best (%)"
@@ -38,7 +38,7 @@ def _log_axes(axes: Axes, rates: Floats, batches: Floats | None) -> None:
 class TuningFigures:
     """`tuning.plot`."""
 
-    tuning: Tuning
+    tuning: Advice
 
     def landscape(self) -> Figure:
         """The loss that the target is expected to give up over rate and batch, and its cliff."""

@@ -1,12 +1,12 @@
 """`tune`: the learning rate and the batch size for a large run, from a sweep of small ones."""
 
 import collections
-import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fitting.advice import Advice
 from fitting.bowls import TuningPrior
 from fitting.calibration import decades_beyond
 from fitting.posterior import Posterior
@@ -14,7 +14,8 @@ from fitting.priors import choose_kind, shipped_prior
 from fitting.runs import check_level, count_distinct, positive
 from fitting.sweeps import Edge, Sweep, read_sweep
 from fitting.targets import Target
-from fitting.tuner import Setting, Tuner
+from fitting.tuner import Tuner
+from fitting.tuning_summaries import of_tuning
 from foretrain.io import InputError
 from foretrain.io.paths import PathLike
 from foretrain.io.tables import TableLike
@@ -22,31 +23,12 @@ from foretrain.io.tables import TableLike
 if TYPE_CHECKING:
     from fitting.tuning_figures import TuningFigures
 
-FORMAT_VERSION = 1
 _TESTED_REACH = 100
 _NAMES = {"lr": "rate", "batch": "batch"}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Tuning(Setting):
-    """The `Setting` for a run of `params` on `tokens`.
-
-    Attributes:
-      reach: How many times beyond the sweep that run lies, in compute, size or data.
-      powers: Those of N and D that the best rate and the best batch follow.
-      edges: The cells whose best run is at an edge of their grid.
-    """
-
-    params: float
-    tokens: float
-    flops: float
-    reach: float
-    level: float
-    powers: dict[str, float]
-    edges: tuple[Edge, ...]
-    warnings: list[str]
-    sweep: Sweep = dataclasses.field(repr=False)
-    tuner: Tuner = dataclasses.field(repr=False)
+class Tuning(Advice):
+    """A rate and a batch for a large run. `tune` makes it."""
 
     @property
     def plot(self) -> "TuningFigures":
@@ -57,22 +39,9 @@ class Tuning(Setting):
 
     def write_report(self, path: PathLike) -> None:
         """Writes one self-contained page."""
-        from fitting.report import write_tuning
+        from fitting.pages import write_about
 
-        write_tuning(self, path)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `foretrain tune --json` prints."""
-        own = {name: value for name, value in vars(self).items() if name not in ("sweep", "tuner")}
-        return {
-            "format_version": FORMAT_VERSION,
-            **own,
-            "edges": [edge._asdict() for edge in self.edges],
-            "runs": len(self.sweep.runs),
-            "cells": len(self.sweep.trials.best),
-            "diverged": int(self.sweep.trials.diverged.sum()),
-            "read": self.sweep.runs.reading.to_dict(),
-        }
+        write_about(path, "tune.html", self.sweep.runs, tuning=self, answer=of_tuning(self))
 
 
 def tune(
@@ -115,12 +84,14 @@ def tune(
     elif not tuner.bowl.batch_counts:
         batch = float(trials.batch[np.argmax(trials.params * trials.tokens)])
     setting = vars(tuner.setting(params, tokens, batch, check_level(level)))
-    if batch is None and not (trials.batch % 1).any():
+    if not sweep.has_batch:
+        setting["batch"] = None
+    elif batch is None and not (trials.batch % 1).any():
         setting["batch"] = max(1, round(setting["batch"]))
     reach = float(10 ** decades_beyond(runs, *np.array([params, tokens, flops], float)))
     edges = tuple(trials.edges)
     return Tuning(
-        **setting | ({} if sweep.has_batch else {"batch": None}),
+        **setting,
         params=float(params),
         tokens=float(tokens),
         flops=float(flops),
@@ -136,7 +107,7 @@ def tune(
 
 def _powers(tuner: Tuner) -> dict[str, float]:
     """If the batch was not swept, the rate's are those at a fixed batch."""
-    shape, powers = tuner.bowl.shape, {}
+    shape, powers = tuner.bowl.shape, dict[str, float]()
     for name, of_rate, of_batch in (
         ("params", shape.rate_by_size, shape.batch_by_size),
         ("tokens", shape.rate_by_data, shape.batch_by_data),

@@ -17,8 +17,8 @@ from scaling_study import seal
 from scaling_study.seal import VARIANTS
 
 RECIPE = "recipe"
-_OF_THE_BASELINE = ("run", "size", "budget", "params", "tokens", "flops", "flops_ratio")
-_OF_THE_BASELINE += ("predicted", "low", "high")
+_RUN = ("run", "size", "budget", "params", "tokens", "flops", "flops_ratio")
+_OF_THE_BASELINE = (*_RUN, "predicted", "low", "high")
 
 
 def write_prediction(

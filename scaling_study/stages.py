@@ -22,8 +22,8 @@ from scaling_study.runner import Job, Pool
 from scaling_study.seal import DECISIONS, FIGURES, RECORD, REPORT
 from scaling_study.variants import has_variants
 
-OWN_FILES = (seal.TABLE, seal.PREDICTION, seal.RESULT, REPORT, RUNS, DECISIONS, FIGURES)
-OWN_FILES += (folder.RECORD,)
+_RECORDS = (seal.TABLE, seal.PREDICTION, seal.RESULT, folder.RECORD)
+OWN_FILES = (*_RECORDS, REPORT, RUNS, DECISIONS, FIGURES)
 
 
 def is_after_the_seal(stage: str) -> bool:

@@ -100,7 +100,7 @@ def tune(
 ) -> None:
     """Give a large run its learning rate and batch size, from a sweep of small ones."""
     import fitting
-    from fitting.summaries import of_tuning
+    from fitting.tuning_summaries import of_tuning
 
     _prepare(sweep, report)
     table = fitting.read_sweep(sweep, **swept, **reading)

@@ -13,7 +13,7 @@ from launch.commands.options import Encoding, option, say_what_was_read, with_op
 
 if TYPE_CHECKING:
     from fitting import Fit, Plan
-    from fitting.summaries import Summary
+    from fitting.wording import Summary
 
 app = typer.Typer()
 

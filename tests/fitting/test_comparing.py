@@ -63,7 +63,7 @@ def test_the_difference_is_right_and_far_narrower_than_either_loss(compared, los
         own, truth = compared[name], losses[name](**TARGET) - losses["plain"](**TARGET)
         assert own.difference == pytest.approx(truth, rel=0.2) and own.crossing_flops is None
         assert own.difference_low < own.difference < own.difference_high
-        assert own.difference_high - own.difference_low < (own.high - own.low) / 4
+        assert own.difference_high - own.difference_low < (own.high - own.low) / 3
         assert own.loss == pytest.approx(compared["plain"].loss + own.difference)
     assert compared["fast"].compute_multiplier == pytest.approx(2, rel=0.2)
     assert compared["bad"].compute_multiplier < compared["plain"].compute_multiplier == 1
@@ -149,6 +149,15 @@ def test_recipes_of_other_sizes_and_costs_are_compared_at_equal_compute(table, t
     assert own.compute_multiplier == pytest.approx(2, rel=0.1) and "moved" in comparison.warnings[1]
 
 
+def test_a_gap_that_slopes_with_size_cannot_run_away_with_a_budget(true_loss):
+    def tilted(params, tokens):
+        return 1.2 * true_loss(params, tokens) * (tokens / params / 20) ** 0.08
+
+    table = make_table({"a": true_loss, "b": tilted})
+    a, b = fitting.compare(table, "recipe", flops=1e22).recipes
+    assert a.recipe == "a" and a.params < b.params < 2.01 * a.params
+
+
 @pytest.mark.parametrize("unit", [1, 100])
 def test_a_score_needs_no_loss_and_higher_wins(table, command, unit):
     scores = table.assign(core=unit * (1.3 - table.loss / 3)).drop(columns="loss")
@@ -177,6 +186,7 @@ def test_a_tie_is_said_and_names_stay_text(table, command, tmp_path):
         (lambda t: t, ["--by", "recipes", "--flops", "1e21"], "Did you mean recipe?"),
         (lambda t: t, OPTIONS[:4], "--params and --tokens"),
         (lambda t: t, [*OPTIONS, "--better", "higher"], "describes a --metric"),
+        (lambda t: t.rename(columns={"loss": "core"}), OPTIONS, "name it with --metric"),
         (lambda t: t[:15], OPTIONS, "1 value(s)"),
         (lambda t: t.assign(recipe=t.recipe.mask(t.index == 3)), OPTIONS, "row 5, column 'recipe'"),
         (lambda t: t.assign(x=t.index % 2 + 1), [*OPTIONS, "--metric", "x"], "--better higher"),

@@ -1,0 +1,31 @@
+"""What answers are worded with, for the terminal and the report alike."""
+
+import dataclasses
+from collections.abc import Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """A sentence, a table and remarks on it."""
+
+    lead: str
+    header: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    remarks: Sequence[str] = ()
+
+
+def count(value: float) -> str:
+    """Three figures with the suffixes that the reader takes, such as 1.3B."""
+    value = float(f"{value:.3g}")
+    for unit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if unit <= value < 1000 * unit:
+            return f"{value / unit:g}{suffix}"
+    return f"{value:.3g}"
+
+
+def compute(flops: float) -> str:
+    return f"{flops:.3g}".replace("e+", "e")
+
+
+def span_text(low: float, high: float) -> str:
+    return f"{low:#.4g} to {high:#.4g}".replace(". ", " ").rstrip(".")
