@@ -13,6 +13,7 @@ from fitting.sweeps import Trials
 TOLERANCE = 0.0025  # Of the loss: what a setting may give up and still count as tuned.
 MOST_RISK = 0.05  # Of diverging.
 
+_RISK_IN_RANGE = 0.2
 _FEW_DRAWS, _MANY_DRAWS = 128, 4000
 _RATES, _BATCHES = np.linspace(-4, 0.5, 181), np.linspace(-0.75, 0.75, 31)
 _AROUND = np.linspace(-5, 5, 2001)
@@ -27,7 +28,8 @@ class Setting:
     Attributes:
       lr_interval, batch_interval: Where the best of each lies.
       lr_range, batch_range: What loses under 0.25% if the bowl lies where it is expected. The rates
-        are for this batch, and each batch is at its own best rate. Rates stop short of the cliff.
+        are for this batch, and each batch is at its own best rate. They always hold the
+        setting itself, and stop where a fifth of runs would diverge.
       probability_within: That this setting loses under 0.25% against the best.
       expected_loss_given_up: As a share of the loss, if the run does not diverge.
       cliff_lr: The rate at which half of such runs diverge. None if no run of the sweep did.
@@ -91,7 +93,9 @@ class Tuner:
         risk = float(self.risk((size, data, rate, chosen)))
         rates, batches = shape.best_rate(size, data, chosen) + _AROUND, chosen + _AROUND
         along = (size, data, rates, chosen)
-        good_rates = rates[(shape.heights(along, False) <= TOLERANCE) & (self.risk(along) <= 0.5)]
+        good_rates = rates[
+            (shape.heights(along, False) <= TOLERANCE) & (self.risk(along) <= _RISK_IN_RANGE)
+        ]
         valley = (size, data, shape.best_rate(size, data, batches), batches)
         good_batches = batches[shape.heights(valley, True) <= TOLERANCE]
         best_rates = np.quantile(draws.best_rate(size, data, chosen), shares)
@@ -104,7 +108,7 @@ class Tuner:
             batch=float(np.exp(zero_batch + chosen)) if is_free else batch,
             lr_interval=_ends(zero_rate + best_rates),
             batch_interval=_ends(zero_batch + best_batches) if is_free else None,
-            lr_range=_ends(zero_rate + (good_rates if len(good_rates) else np.array([rate]))),
+            lr_range=_ends(zero_rate + np.append(good_rates, rate)),
             batch_range=_ends(zero_batch + np.append(good_batches, chosen)) if is_free else None,
             probability_within=float(np.mean(heights <= TOLERANCE) * (1 - risk)),
             expected_loss_given_up=float(np.expm1(heights.mean())),

@@ -43,11 +43,11 @@ class TuningFigures:
     def landscape(self) -> Figure:
         """The loss that the target is expected to give up over rate and batch, and its cliff."""
         tuning, tuner = self.tuning, self.tuning.tuner
-        rates, batch = spread(tuning.lr, tuning.lr_interval, margin=6), tuning.batch or 1
+        rates, batch = spread(tuning.lr, tuning.lr_interval, margin=4), tuning.batch or 1
         batches = spread(batch, tuning.batch_interval, margin=4) if tuning.batch_interval else None
         at = (tuning.params, tuning.tokens, rates, batch if batches is None else batches[:, None])
         given_up, risk = 100 * tuner.given_up(*at), tuner.risk(tuner.points(*at))
-        risky: dict[str, Any] = {"color": ORANGE, "alpha": 0.25, "linewidth": 0}
+        risky: dict[str, Any] = {"fill": False, "color": ORANGE, "hatch": "//", "linewidth": 0}
         with new_figure() as figure:
             axes = figure.subplots()
             if batches is None:
@@ -64,7 +64,8 @@ class TuningFigures:
                     rates, batches, given_up, [100 * TOLERANCE], colors="k", linestyles="--"
                 )
                 axes.plot([], [], "k--", label="Loses 0.25%")
-                axes.contourf(rates, batches, risk, [MOST_RISK, 2], colors=ORANGE, alpha=0.25)
+                hatched = {"colors": "none", "hatches": ["//"]}
+                axes.contourf(rates, batches, risk, [MOST_RISK, 2], **hatched).set_edgecolor(ORANGE)
                 axes.vlines(tuning.lr, *tuning.batch_interval or (), color="black", zorder=5)
                 axes.set_ylabel(_BATCH)
                 height = batch

@@ -18,8 +18,10 @@ def of_tuning(tuning: Advice) -> Summary:
     lead = f"Give {count(tuning.params)} parameters on {count(tuning.tokens)} tokens a rate of "
     lead += _plain(tuning.lr)
     if tuning.batch is not None:
-        lead += f" {'and' if tuning.batch_range else 'at'} a batch of {_plain(tuning.batch)}"
-        if tuning.batch_range:
+        if not tuning.batch_range:
+            lead += f" at a batch of {tuning.batch:,.10g}"
+        else:
+            lead += f" and a batch of {_plain(tuning.batch)}"
             spans = span(tuning.batch_range), span(tuning.batch_interval)
             rows.append(("batch", _plain(tuning.batch), *spans))
     remarks = [

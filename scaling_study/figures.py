@@ -103,6 +103,9 @@ def tuning_figure(tuning: Mapping[str, Any], unit: str) -> Figure:
             axes.plot(rate, np.interp(np.log(rate), np.log(rows.rate), loss), "D", color=ORANGE)
         axes.plot([], [], "D", color=ORANGE, label="The rule's rate")
         axes.set(xscale="log", xlabel="Peak learning rate", ylabel="Loss")
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
         figure.legend(loc="outside right upper", fontsize=9)
     return figure
 
