@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,10 @@ class Scale:
         return loss if self.better == "lower" else 1 / loss
 
 
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _direction(runs: Runs) -> str:
     """By the column's name, or else by how it moves with compute."""
     column = runs.columns["loss"]
@@ -105,12 +110,12 @@ class Recipes:
 
     def find(self, name: str | None) -> str:
         """The recipe that `name` means. By default one called baseline, or else the first."""
-        known = {each.casefold(): each for each in self.ladders}
+        known = {_key(each): each for each in self.ladders}
         if name is None:
             return next(
                 (known[k] for k in _USUAL_BASELINES if k in known), next(iter(self.ladders))
             )
-        if (key := str(name).strip().casefold()) not in known:
+        if (key := _key(str(name).strip())) not in known:
             raise InputError(
                 f"{self.runs.source}: no finished run has {name!r} as its {self.by!r}. "
                 f"{suggest(str(name), self.ladders)}"
@@ -183,7 +188,7 @@ def _names(table: Table, by: str) -> tuple[Labels, list[str], list[str]]:
         raise InputError(
             f"{table.place(blank[0], by)}: the cell is blank. Name the run's recipe in every row."
         )
-    codes, distinct = pd.factorize(np.array([cell.casefold() for cell in cells], dtype=object))
+    codes, distinct = pd.factorize(np.array([_key(cell) for cell in cells], dtype=object))
     if not 2 <= len(distinct) <= MOST_RECIPES:
         raise InputError(
             f"{table.source}: the finished runs have {len(distinct):,} value(s) of {by!r}, and a "
@@ -191,12 +196,12 @@ def _names(table: Table, by: str) -> tuple[Labels, list[str], list[str]]:
         )
     names = list(cells[np.unique(codes, return_index=True)[1]])
     respelt = sorted(set(cells) - set(names))
-    note = f"Took {listing(map(repr, respelt))} for the same recipe in another case."
+    note = f"Took {listing(map(repr, respelt))} for another spelling of the same recipe."
     return codes, names, [note] if respelt else []
 
 
 def _unfinished(runs: Runs, by: str, names: list[str]) -> list[str]:
     assert runs.failed is not None
-    known = {"", *(name.casefold() for name in names)}
-    lost = sorted({name for name in runs.failed.text(by) if name.casefold() not in known})
+    known = {"", *(_key(name) for name in names)}
+    lost = sorted({name for name in runs.failed.text(by) if _key(name) not in known})
     return [f"No run of {listing(map(repr, lost))} finished, so it is left out."] if lost else []

@@ -71,14 +71,18 @@ class Trials:
     def diverged(self) -> NDArray[np.bool_]:
         """Far above the runs at lower rates, and with a larger or noisier step than the best.
 
-        A batch that is too large is also far above the best, but at every rate.
+        A batch that is too large is also far above the best, but at every rate. A run with no
+        loss was lost to something else, if one at a higher rate did well.
         """
         order = np.argsort(self.lr, kind="stable")
         rows = group(self.cells, levels(self.batch))[order]
         lower = pd.Series(self.heights[order]).groupby(rows).cummin().groupby(rows).shift()
         floor = np.nan_to_num(lower.to_numpy(), posinf=0)[np.argsort(order)]
         heat = self.logs[2] - self.logs[3] / 2
-        return (self.heights > floor + DIVERGED) & (heat > heat[self.best][self.cells])
+        is_high = self.heights > floor + DIVERGED
+        sound_rates = pd.Series(np.where(is_high, 0, self.lr)[order]).groupby(rows).transform("max")
+        is_lost = np.isinf(self.loss) & (self.lr < sound_rates.to_numpy()[np.argsort(order)])
+        return is_high & ~is_lost & (heat > heat[self.best][self.cells])
 
     @property
     def edges(self) -> list[Edge]:
@@ -193,7 +197,7 @@ def _as_sweep(runs: Runs, lr_column: str | None, batch_column: str | None) -> Sw
 
 
 def _failures(runs: Runs, swept: dict[str, str], finished: Floats) -> Floats:
-    """(5, trials), as in `Trials`: the runs that failed, unless the same trial also finished."""
+    """(5, trials), as in `Trials`: the runs that failed, where others of their cell did not."""
     table = runs.failed
     assert table is not None
     found = {"batch": np.ones(len(table))} | {r: _lenient(table, c) for r, c in swept.items()}
@@ -204,8 +208,11 @@ def _failures(runs: Runs, swept: dict[str, str], finished: Floats) -> Floats:
             found["tokens"] = found["flops"] / found["params"] / runs.flops_factor
     rows = np.array([found[role] for role in ("params", "tokens", "lr", "batch")])
     rows = rows[:, in_range(rows).all(axis=0)]
-    labels = group(*map(levels, np.hstack([finished[:4], rows])))
-    rows = rows[:, ~np.isin(labels[finished.shape[1] :], labels[: finished.shape[1]])]
+    ranks, count = list(map(levels, np.hstack([finished[:4], rows]))), finished.shape[1]
+    in_a_cell, is_redone = (
+        np.isin(g[count:], g[:count]) for g in (group(*ranks[:2]), group(*ranks))
+    )
+    rows = rows[:, in_a_cell & ~is_redone]
     return np.vstack([rows, np.full(rows.shape[1], np.inf)])
 
 

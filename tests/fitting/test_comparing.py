@@ -82,7 +82,7 @@ def test_the_interval_of_the_gap_covers_new_runs(losses, true_loss):
 
 def test_the_command_prints_the_same_whatever_the_order_and_case(table, compared, command):
     shuffled = table.sample(frac=1, random_state=0)
-    shuffled.loc[[20, 25], "recipe"] = " FAST "
+    shuffled.loc[[20, 25], "recipe"] = [" FAST ", "\N{FULLWIDTH LATIN SMALL LETTER F}ast"]
     answer = json.loads(command(shuffled, *OPTIONS, "--baseline", "Plain", "--json").out)
     for ours, theirs in zip(answer["recipes"], compared.recipes, strict=True):
         for key in ("loss", "low", "high", "difference", "difference_low", "difference_high"):

@@ -98,6 +98,18 @@ def test_the_rate_keeps_clear_of_a_cliff_that_falls_faster_than_the_best(sweep, 
     assert tuning.divergence_risk <= 0.05 and tuning.lr_range[1] <= tuning.cliff_lr
 
 
+def test_runs_that_are_missing_are_not_taken_for_a_cliff(sweep, tuned):
+    lost = sweep.lr.between(0.003, 0.005) & (sweep.batch == 2**17) & (sweep.params == 4e8)
+    planned = sweep[:20].assign(params=1e9, loss=np.nan)
+    table = pd.concat([sweep.assign(loss=sweep.loss.mask(lost)), planned])
+    tuning = fitting.tune(table, **TARGET)
+    assert lost.any() and tuning.lr == pytest.approx(tuned.lr, rel=0.05)
+    assert [tuning.to_dict()[key] for key in ("cells", "diverged")] == [
+        8,
+        tuned.to_dict()["diverged"],
+    ]
+
+
 def test_another_swept_column_and_repeats_change_little(sweep, tuned):
     worse = sweep.sample(frac=0.5, random_state=0)
     table = pd.concat([sweep.assign(decay=0.1), worse.assign(decay=0, loss=1.03 * worse.loss)])
