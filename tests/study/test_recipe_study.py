@@ -14,6 +14,7 @@ from scaling_study.design import Design
 from scaling_study.variants import variant_configs
 
 pytestmark = pytest.mark.xdist_group("study")
+PARALLEL = f"{Path(__file__).parents[2] / 'examples' / 'another_block.py'}:Parallel"
 VARIANTS = ({"name": "slow", "optimiser.learning_rate": 1e-4}, {"name": "fast"})
 
 
@@ -36,7 +37,7 @@ def sealed(study, tmp_path_factory):
         patch.setattr(Study, "write_report", lambda _: None)  # Other tests read those pages.
         result = study(workdir, "--until", "prediction")
         assert result.status == 0 and "minus slow" in result.out, result.err
-        yield workdir
+    return workdir
 
 
 @pytest.fixture
@@ -63,7 +64,8 @@ def test_the_seal_holds_the_difference_of_runs_that_share_seeds(sealed, foretrai
         )
 
 
-def test_the_result_sets_the_observed_difference_beside_the_seal(study, copy):
+def test_the_result_sets_the_observed_difference_beside_the_seal(study, copy, monkeypatch):
+    monkeypatch.setattr(Study, "write_report", lambda _: None)
     before, result = (copy / "prediction.json").read_bytes(), study(copy)
     (target,) = read(copy / "result.json")["targets"]
     slow, fast = (
@@ -113,11 +115,24 @@ def test_the_example_tunes_each_optimiser_and_numbers_every_run_once(foretrain, 
 
 
 def test_a_variant_may_be_another_block_with_keys_of_its_own():
-    family = f"{Path(__file__).parents[2] / 'examples' / 'another_block.py'}:Parallel"
-    variants = ({"name": "serial"}, {"name": "parallel", "family": family, "model.ffn_gain": 0.5})
+    variants = ({"name": "serial"}, {"name": "parallel", "family": PARALLEL, "model.ffn_gain": 0.5})
     configs = variant_configs(load_config("jets_demo", {"study.variants": variants}))
     assert configs["parallel"].model.ffn_gain == 0.5 and "ffn_gain" not in configs["serial"].model
     assert Design(configs["parallel"], stand_in=True).task.model.__name__ == "ParallelViT"
+
+
+@pytest.mark.slow
+def test_two_blocks_train_in_workers_and_one_run_trains_alone(study, tmp_path):
+    variants = ({"name": "serial"}, {"name": "parallel", "family": PARALLEL, "batch_size": 32})
+    option = f"--config.study.variants={variants}"
+    assert study(tmp_path, option, "--run", "parallel/w8-d1-h1_c3e07_r0").status == 0
+    assert len(list(tmp_path.glob("variants/*/runs/*"))) == 1
+    result = study(tmp_path, option, "--workers", 2)
+    assert result.status == 0, result.err
+    (target,) = read(tmp_path / "result.json")["targets"]
+    assert all(each["observed"] < 2 for each in target["recipes"])
+    assert "ParallelViT" in (tmp_path / "variants" / "parallel" / "study.json").read_text()
+    assert (tmp_path / "variants" / "serial" / "report.html").exists()
 
 
 @pytest.mark.parametrize(
