@@ -64,7 +64,7 @@ class TuningFigures:
                     rates, batches, given_up, [100 * TOLERANCE], colors="k", linestyles="--"
                 )
                 axes.plot([], [], "k--", label="Loses 0.25%")
-                hatched = {"colors": "none", "hatches": ["//"]}
+                hatched: dict[str, Any] = {"colors": "none", "hatches": ["//"]}
                 axes.contourf(rates, batches, risk, [MOST_RISK, 2], **hatched).set_edgecolor(ORANGE)
                 axes.vlines(tuning.lr, *tuning.batch_interval or (), color="black", zorder=5)
                 axes.set_ylabel(_BATCH)
