@@ -64,7 +64,9 @@ def replay(log, part, compute, **options):
         table = neuneu_jax.rank(early, at=ends.reset_index(), **options).table.set_index("run")
         stopping = table.index[table["verdict"] == "stop"].intersection(stopped.index[stopped == 1])
         stopped[stopping] = look
-        latest = getattr(only(log, part, lambda r, k=look: r["step"] <= k * r["run"].map(ends)), part)
+        latest = getattr(
+            only(log, part, lambda r, k=look: r["step"] <= k * r["run"].map(ends)), part
+        )
         latest = latest.groupby(["run", "task"])["accuracy" if sign > 0 else "loss"].last()
         latest = (sign * latest).groupby("run").mean().drop(list(by_latest))
         by_latest |= set(latest.nsmallest(len(stopping)).index)
@@ -82,7 +84,10 @@ def with_and_without_history(name, log, part, compute, groups, **options):
     others = groups.index[~groups.isin(groups[compute.index])]
     if len(others):
         history = only(log, part, lambda rows: rows["run"].isin(others))
-        yield {"name": f"{name}, history", **replay(sweep, part, compute, history=history, **options)}
+        yield {
+            "name": f"{name}, history",
+            **replay(sweep, part, compute, history=history, **options),
+        }
 
 
 def on_losses(random):
@@ -93,7 +98,9 @@ def on_losses(random):
         for kind, compute in sweeps(runs["params"] * runs["total_steps"], 10, random):
             options = {"on": "loss", "schedule": rates}
             title = f"loss, {kind}"
-            yield from with_and_without_history(title, log, "losses", compute, runs["group"], **options)
+            yield from with_and_without_history(
+                title, log, "losses", compute, runs["group"], **options
+            )
 
 
 def on_scores(random, workdir):
@@ -109,7 +116,9 @@ def on_scores(random, workdir):
                 part = only(log, "scores", functools.partial(lambda t, r: r["task"].isin(t), some))
                 options = {"model": model, "history_model": network}
                 title = f"{title}, {kind}"
-                yield from with_and_without_history(title, part, "scores", chosen, groups, **options)
+                yield from with_and_without_history(
+                    title, part, "scores", chosen, groups, **options
+                )
 
 
 def main():

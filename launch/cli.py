@@ -10,6 +10,7 @@ from foretrain.io.errors import DivergedError, InputError, PreemptedError, print
 from launch import distributed
 from launch.commands import (
     clusters,
+    decisions,
     fitting,
     forecasting,
     inspecting,
@@ -25,7 +26,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for group in (study, fitting, forecasting, watching, inspecting, training, jets, clusters):
+for group in (
+    study,
+    fitting,
+    decisions,
+    forecasting,
+    watching,
+    inspecting,
+    training,
+    jets,
+    clusters,
+):
     app.add_typer(group.app)
 
 
