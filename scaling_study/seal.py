@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 import fitting
 from foretrain.io import InputError, paths
 from foretrain.training import Downstream
-from scaling_study import forecasts
+from scaling_study import forecasts, watching
 from scaling_study.design import Design, Run
 from scaling_study.downstream import DownstreamJob
 
@@ -200,6 +200,7 @@ def write_result(
             "accuracy": outcome.get("val_accuracy"),
             downstream.key: figures,
             "forecasts": forecasts.outcomes(workdir, run, outcome),
+            "watch": next(iter(watching.looks(workdir, run)), None),
         }
         targets.append(_judged(target, outcome.get(design.settings.loss)) | further)
     result = {

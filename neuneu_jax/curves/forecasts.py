@@ -10,7 +10,7 @@ from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
 from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
-from neuneu_jax.curves import constants, pooling
+from neuneu_jax.curves import constants, pooling, smoothing
 from neuneu_jax.curves.law import Curve, extrapolate
 from neuneu_jax.curves.plans import Planner, ScheduleLike
 from neuneu_jax.curves.reading import Curves, Losses, read_curves
@@ -101,9 +101,10 @@ def forecast_wanted(
     warnings = [*log.warnings, *faults, *curves.warnings, *_cautions(curves, farthest)]
     if earlier is not None and (alone := [run for run, found in leans_on.items() if not found]):
         warnings.append(f"No run of the history is like {listing(alone)}, so it plays no part.")
+    has_several = log.all_losses["task"].nunique() > 1
     return LossForecast(
         table,
-        curves.notes,
+        [f"The loss is {losses.name}. --loss-name chooses another."] * has_several + curves.notes,
         warnings,
         leaning_table(leans_on),
         log,
@@ -159,6 +160,8 @@ def _cautions(curves: Curves, farthest: pd.Series) -> list[str]:
     cases = {
         f"The history is short, under {FEWEST_VALUES} losses after the warm-up, for {{}}. Such a "
         "forecast is mostly what other runs did.": is_short,
+        "The loss of {} has turned upward, as when a model overfits. The forecast assumes that it "
+        "rises no further.": lambda curve: smoothing.has_turned(curve.step, curve.log_loss),
         f"The horizon is beyond what was tested, {_TESTED_RATIO} times the last observed step, for "
         "{}. Expect the band to be too narrow.": lambda curve: (
             farthest[curve.run] > 1.1 * _TESTED_RATIO * curve.step[-1]

@@ -19,6 +19,7 @@ _LEAST_KINSHIP = 0.1
 _MOST_SCATTER = 0.005  # Beyond it a loss is a batch's, and its level is what is forecast.
 # How many errors the constants count for, when a family's own show larger ones.
 _PRIOR_ERRORS = 4
+_MEDIAN_SQUARE = 0.455  # Of a normal deviate.
 
 
 class Cases(NamedTuple):
@@ -105,13 +106,17 @@ def outlook(
         staged = Cases(own.traits, own.changes[:, :_STAGES], own.variance[:, :_STAGES])
         joint = covariance(staged.joined(cases), constants)
         among, between = joint[:, 1:, 1:], joint[:, 1:, 0]
-        weights, scaled = np.linalg.solve(among, np.stack([between, errors.T], -1)).T.swapaxes(1, 2)
+        inverse = np.linalg.inv(among)
+        weights, scaled = (np.einsum("sij,sj->si", inverse, v) for v in (between, errors.T))
         explained = np.sum(weights * between, axis=1) / joint[:, 0, 0]
         # In deviations, so that it follows a sudden cool-down between two stages.
         shift = np.sum(weights * errors.T, axis=1) / np.sqrt(joint[:, 0, 0])
         correction = np.interp(steps / end, stages, shift) * np.sqrt(variance[_STAGES:])
         variance[_STAGES:] *= 1 - np.interp(steps / end, stages, explained)
-        surprises += np.interp(steps / end, stages, np.sum(scaled * errors.T, axis=1))
+        # Each one's squared error given the rest. The median passes over a stray run.
+        squares = scaled**2 / np.diagonal(inverse, axis1=1, axis2=2)
+        typical = np.median(squares, axis=1) / _MEDIAN_SQUARE
+        surprises += len(runs) * np.interp(steps / end, stages, typical)
         count += len(runs)
         shares = np.abs(weights[-1]) / max(np.abs(weights[-1]).sum(), 1e-300)
         leans_on = {runs[k]: float(shares[k]) for k in np.argsort(-shares, kind="stable")}
@@ -139,7 +144,9 @@ def _kin(
     own: Cases, finished: Sequence[Curve], seen: float, stages: np.ndarray, constants: Constants
 ) -> tuple[list[str], Cases, np.ndarray]:
     """The finished runs that are like this one, with their back-tests."""
-    usable = [c for c in finished if np.sum(c.step <= seen * c.step[-1] * (1 + 1e-9)) >= 2]
+    usable = [
+        c for c in finished if np.sum(c.until(seen * c.step[-1]).step >= c.schedule.warmup) > 1
+    ]
     if not usable:
         return [], own, np.empty(0)
     cases, errors = backtests(usable, seen, stages, constants)

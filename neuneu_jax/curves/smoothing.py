@@ -24,14 +24,14 @@ class Bins(NamedTuple):
 
 def scatter_of(step: np.ndarray, log_loss: np.ndarray) -> float:
     """From how far the later values lie off the line through their neighbours."""
-    first = max(min(len(step) // 2, len(step) - 8), 0)
+    first = max(min(len(step) // 2, len(step) - 14), 0)
     x, y = np.log(step[first:]), log_loss[first:]
     if len(x) < 5:
         return 0.0
     share = (x[1:-1] - x[:-2]) / np.maximum(x[2:] - x[:-2], 1e-300)
     off = y[1:-1] - (1 - share) * y[:-2] - share * y[2:]
-    # Curvature moves them all one way, and noise does not.
-    return float(1.2 * np.median(np.abs(off - np.median(off))))
+    # Curvature moves them all one way, and noise does not. Each spike spoils three of them.
+    return float(1.8 * np.quantile(np.abs(off - np.median(off)), 0.35))
 
 
 def _above_best(step: np.ndarray, log_loss: np.ndarray, least: float) -> np.ndarray:
@@ -56,11 +56,17 @@ def divergence(step: np.ndarray, log_loss: np.ndarray) -> float | None:
     return None if first is None else float(step[first])
 
 
+def has_turned(step: np.ndarray, log_loss: np.ndarray) -> bool:
+    return _lasting_rise(step, _above_best(step, log_loss, _LEAST_SPIKE)) is not None
+
+
 def spikes(step: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
     above = _above_best(step, log_loss, _LEAST_SPIKE)
     if (first := _lasting_rise(step, above)) is not None:
         above[first:] = False
-    return above
+    # On a steep curve, a small spike is still below the level of a few values ago.
+    jump = max(_LEAST_SPIKE, 1.5 * _SPIKE_DEVIATIONS * scatter_of(step, log_loss))
+    return above | (np.diff(log_loss, prepend=log_loss[0]) > jump)
 
 
 def binned(step: np.ndarray, log_loss: np.ndarray, warmup: float) -> Bins:

@@ -82,6 +82,8 @@ def rank(
     has_only_losses = log.scores.empty and not log.all_losses.empty
     on = on or ("loss" if loss_name or has_only_losses else "accuracy")
     planner, found = Planner.of(schedule), Losses.of(log, loss_name) if on == "loss" else None
+    if found and found.series.keys() <= found.diverged.keys():  # Then one is still the best.
+        found = dataclasses.replace(found, diverged=log.diverged)
     diverged = list(found.diverged if found else log.diverged)
     log = _without_diverged(log, diverged)
     rows = log.validation_loss(found.name) if found else _shared_tasks(log)
@@ -91,7 +93,7 @@ def rank(
             f"{log.source} has {len(runs) + len(diverged)} run(s) to rank, and --best is {best}. "
             "Give more runs than that, and a --best of at least 1."
         )
-    stated = planner.stated_ends(log, list(runs))
+    stated = planner.stated_ends(log, [*runs, *diverged])
     ends = _ends(stated, runs, to, at)
     if found:
         table, correlations, warnings = _loss_outcomes(log, found, ends, planner, history)

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import integrate, optimize, stats
+from scipy import optimize, stats
 
 import neuneu_jax
 from foretrain.io import InputError
@@ -128,13 +128,27 @@ def test_names_come_back_as_given_in_the_order_asked(foretrain, tmp_path):
     )
 
 
-def test_the_chance_of_winning_is_the_integral():
-    first, second = (
-        stats.t(4, mean, width / stats.t(4).ppf(0.9)) for mean, width in ((1, 2), (0, 1))
-    )
-    expected = integrate.quad(lambda x: first.pdf(x) * second.cdf(x), -np.inf, np.inf)[0]
-    found = ranking.probabilities(np.array([1.0, 0.0]), np.array([2.0, 1.0]), 1)
+@pytest.mark.parametrize("correlations", [0.0, 0.6, [[1, 0.6], [0.6, 1]]])
+def test_the_chance_of_winning_is_that_of_the_difference(correlations):
+    shared, spread = np.min(correlations), np.array([2.0, 1.0]) / stats.t(4).ppf(0.9)
+    expected = stats.t(4).cdf(1 / np.sqrt(spread @ spread - 2 * shared * spread.prod()))
+    found = ranking.probabilities(np.array([1.0, 0.0]), np.array([2.0, 1.0]), 1, correlations)
     assert found == pytest.approx([expected, 1 - expected], abs=0.01)
+
+
+def test_asking_again_and_again_spends_no_more_than_the_risk():
+    """Runs are random walks, so that the probabilities at each look are the true ones."""
+    random, lost = np.random.default_rng(0), []
+    walks = np.cumsum(random.normal(size=(400, 20, 5)), axis=1)
+    futures = random.normal(size=(1000, 5))
+    for walk in walks:
+        stopped = np.zeros(5, bool)
+        for look, now in enumerate(walk[:-1]):
+            winners = np.argmax(now + np.sqrt(19 - look) * futures, axis=1)
+            chances = np.bincount(winners, minlength=5) / len(futures)
+            stopped |= ranking.verdicts(chances, np.ones(5, bool), 0.1, 1) == "stop"
+        lost.append(stopped[walk[-1].argmax()])
+    assert 0.02 < np.mean(lost) <= 0.1
 
 
 def test_rank_keeps_the_leader_stops_the_laggard_and_waits_on_the_rest(foretrain, tmp_path):
@@ -170,7 +184,7 @@ def test_runs_at_chance_are_ranked_on_their_loss_to_their_own_ends():
         set(undecided.table.verdict) == {"too early to say"}
         and "--on loss" in undecided.warnings[-1]
     )
-    table = neuneu_jax.rank(log, at=ends, on="loss").table
+    table = neuneu_jax.rank(log, at=ends, on="loss", schedule="constant:warmup=0").table
     assert table.run.tolist() == ["long", "short"] and table.verdict.tolist() == ["keep", "stop"]
     np.testing.assert_allclose(
         table.forecast, [laws["long"](20_000), laws["short"](2500)], rtol=1e-3

@@ -76,6 +76,20 @@ def test_the_seal_holds_the_physics_that_plan_gives_from_the_table(finished, for
     assert again["metric"] == pytest.approx(sealed["tagging"]["qg_r50"]["predicted"], rel=1e-4)
 
 
+def test_the_target_is_watched_against_the_seal(finished, foretrain):
+    (target,) = read(finished / "result.json")["targets"]
+    run, look = finished / "runs" / target["run"], target["watch"]
+    assert look["low"] < look["forecast"] < look["high"]
+    assert look["forecast"] == pytest.approx(target["observed"], rel=0.15)
+    assert "leans on" in (run / "watch.html").read_text()
+    assert "on track?" in (finished / "report.html").read_text()
+    told = foretrain("watch", run, "--prediction", finished, "--once", "--json")
+    (row,) = json.loads(told.out)["runs"]
+    assert (row["predicted"], row["latest"]) == pytest.approx(
+        (target["predicted"], target["observed"])
+    )
+
+
 def test_the_target_is_forecast_at_a_fifth_from_its_own_folder(finished, foretrain):
     (target,) = read(finished / "result.json")["targets"]
     run = finished / "runs" / target["run"]
