@@ -24,6 +24,7 @@ from foretrain.io import terminal
 from neuneu_jax.curves import constants
 
 SWEEP = "epfl_124m"
+PARTIAL = ("history", "batches and history", "unlike history", "Multi-Power Law")  # Of some runs.
 UNLIKE = {"multipower": "epfl_ladder_slimpajama", "epfl": "multipower"}
 UNLIKE |= {"olmo": "epfl_ladder_slimpajama", "gemstones": "multipower"}
 
@@ -59,9 +60,9 @@ def forecasts(name, seen, ours_only):
     losses, rates, runs = healthy(name)
     early = losses[losses["step"] <= seen * losses["run"].map(runs["total_steps"])]
 
-    def ours(targets, schedule=rates, history=None):
+    def ours(targets, schedule=rates, history=None, log=losses):
         found = neuneu_jax.forecast_loss(
-            early[early["run"].isin(targets)],
+            log.loc[early.index[early["run"].isin(targets)]],
             at=runs.loc[targets, "last_step"].rename("step").reset_index(),
             schedule=schedule,
             history=history,
@@ -70,8 +71,11 @@ def forecasts(name, seen, ours_only):
 
     found = {"no history": ours(runs.index), "no schedule": ours(runs.index, None)}
     if pairs := list(histories(name, runs)):
-        parts = [ours(own, history=losses[losses["run"].isin(rest)]) for own, rest in pairs]
-        found["history"] = pd.concat(parts)
+        with_batch = losses.assign(batch=losses["run"].map(runs["batch"]))
+        for method, rows in (("history", losses), ("batches and history", with_batch)):
+            found[method] = pd.concat(
+                ours(own, history=rows[rows["run"].isin(rest)], log=rows) for own, rest in pairs
+            )
     others, their_rates, _ = (
         table.assign(run="other " + table["run"]) if "run" in table else table
         for table in healthy(UNLIKE[SOURCES[name]])
@@ -86,7 +90,7 @@ def forecasts(name, seen, ours_only):
     return found, runs
 
 
-def scores(found, runs):
+def scores(found, runs, is_sweep):
     runs = runs.loc[found.index]
     row = {"runs": len(runs), "error": (found["q50"] / runs["final"] - 1).abs().median()}
     if "q10" in found:
@@ -97,30 +101,41 @@ def scores(found, runs):
     )
     groups = np.asarray(runs["group"], str)
     pairs = (length == 0) & (size == 0) & (groups[:, None] != groups) & (truth != 0)
-    return row | ({"order": np.mean((1 + truth * said)[pairs]) / 2} if pairs.sum() > 100 else {})
+    return row | ({"order": np.mean((1 + truth * said)[pairs]) / 2} if is_sweep else {})
+
+
+def case_of(title, parts):
+    """`parts` has, by set, its forecasts by method, its runs, and those to score."""
+    methods = {}
+    runs = pd.concat({name: runs for name, (_, runs, _) in parts.items()})
+    for method in dict.fromkeys(method for found, *_ in parts.values() for method in found):
+        tables = {
+            name: found[method].loc[chosen.intersection(found[method].index)]
+            for name, (found, _, chosen) in parts.items()
+            if method in found
+        }
+        if len(table := pd.concat(tables)) and not (title.endswith("all") and method in PARTIAL):
+            methods[method] = scores(table, runs, title.startswith(SWEEP))
+    speedup = (
+        methods["last value"]["error"] / methods.get("history", methods["no history"])["error"]
+    )
+    return {"name": title, "baseline": "last value", "speedup": speedup, **methods}
 
 
 def main():
     parser = option_parser(__doc__)
     parser.add_argument("--seen", type=float, default=0.2, help="the share of each run")
     parser.add_argument("--ours", action="store_true", help="leave out the slow baselines")
-    options, cases = parser.parse_args(), []
+    options, groups = parser.parse_args(), {}
     for name in SOURCES:
         found, runs = forecasts(name, options.seen, options.ours)
-        subsets = {f"{name}, all": runs.index}
+        subsets = {"all": runs.index}
         if "history" in found:
-            subsets[f"{name}, {'longer' if name == SWEEP else 'largest'}"] = found["history"].index
-        for title, chosen in subsets.items():
-            is_all = len(chosen) == len(runs)
-            methods = {
-                method: scores(table.loc[shared], runs)
-                for method, table in found.items()
-                if len(shared := chosen.intersection(table.index))
-                and not (is_all and method.endswith("history") and len(table) < len(runs))
-            }
-            best = methods.get("history", methods["no history"])["error"]
-            speedup = methods["last value"]["error"] / best
-            cases.append({"name": title, "baseline": "last value", "speedup": speedup, **methods})
+            subsets["longer" if name == SWEEP else "largest"] = found["history"].index
+        for subset, chosen in subsets.items():
+            for title in (name, "every set")[: 1 if subset == "longer" else 2]:
+                groups.setdefault(f"{title}, {subset}", {})[name] = found, runs, chosen
+    cases = [case_of(title, parts) for title, parts in sorted(groups.items())]
     if options.json:
         terminal.print_json({"cases": cases})
         return

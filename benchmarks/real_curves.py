@@ -46,7 +46,7 @@ def published_schedules(name, losses):
     else:
         width, depth = runs.run.str.extract(r"(\d+)x(\d+)").astype(float).T.to_numpy()
         runs["warmup"], runs["peak_lr"], runs["shape"] = 80, 5 / width / depth**0.5, "constant"
-    return runs.assign(decay_start=runs.warmup, final_lr=runs.peak_lr / 10)
+    return runs.assign(batch=batch, decay_start=runs.warmup, final_lr=runs.peak_lr / 10)
 
 
 def read_set(name):
@@ -64,5 +64,5 @@ def read_set(name):
     runs["group"] = runs.get("trunk", runs.run).fillna(runs.run)
     runs["group"] = runs.group.str.replace("-rerun|-medlr", "", regex=True)
     if name == "multipower":
-        runs["group"] = runs.params
+        runs["group"], runs["batch"] = runs.params, 1  # The same throughout.
     return losses[["run", "params", "step", "loss"]], schedules, runs.set_index("run")

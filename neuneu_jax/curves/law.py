@@ -36,6 +36,7 @@ class Curve:
     log_loss: np.ndarray
     schedule: Schedule
     peak: float = USUAL_PEAK  # The rate that the excess is worked out for.
+    size: float = 0.0  # As `reading` gives it. The excess tends to grow with it.
 
     @functools.cached_property
     def bins(self) -> smoothing.Bins:

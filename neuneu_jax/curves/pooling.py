@@ -19,6 +19,7 @@ _LEAST_KINSHIP = 0.1
 _MOST_SCATTER = 0.005  # Beyond it a loss is a batch's, and its level is what is forecast.
 # How many errors the constants count for, when a family's own show larger ones.
 _PRIOR_ERRORS = 4
+_SIZE_TREND = 0.4  # The errors' slope in size that is to be expected, over the errors themselves.
 _MEDIAN_SQUARE = 0.455  # Of a normal deviate.
 
 
@@ -28,6 +29,7 @@ class Cases(NamedTuple):
     traits: np.ndarray  # (runs, traits), as `traits_of` gives them.
     changes: np.ndarray  # (runs, steps, 2): the gain and the trend.
     variance: np.ndarray  # (runs, steps), which no run shares.
+    size: np.ndarray  # (runs,)
 
     @classmethod
     def of(cls, curves: Sequence[Curve], fits: Sequence[Extrapolation]) -> "Cases":
@@ -36,6 +38,7 @@ class Cases(NamedTuple):
             np.array([traits_of(*pair) for pair in pairs]),
             np.array([np.column_stack([fit.gain, fit.trend]) for fit in fits]),
             np.array([f.variance + min(c.bins.scatter, _MOST_SCATTER) ** 2 for c, f in pairs]),
+            np.array([curve.size for curve in curves]),
         )
 
     def joined(self, other: "Cases") -> "Cases":
@@ -69,10 +72,13 @@ def likeness(one: np.ndarray, other: np.ndarray, c: Constants) -> tuple[np.ndarr
     return kinship, c.kin_share * kinship + (1 - c.kin_share) * c.twin_share * twins
 
 
-def covariance(cases: Cases, c: Constants) -> np.ndarray:
+def covariance(cases: Cases, c: Constants, has_trend: bool = False) -> np.ndarray:
     """(steps, runs, runs)."""
     shared = likeness(cases.traits, cases.traits, c)[1]
     np.fill_diagonal(shared, 1)
+    # A ladder's errors may have a trend in size. It is counted from the first run's.
+    size = _SIZE_TREND * (cases.size - cases.size[0]) * has_trend
+    shared += np.outer(size, size)
     errors = np.swapaxes(cases.changes * [c.gain_error, c.trend_error], 0, 1)
     own = (cases.variance.T + c.least_error**2)[..., None] * np.eye(len(shared))
     return errors @ np.swapaxes(errors, 1, 2) * shared + own
@@ -103,8 +109,8 @@ def outlook(
 
     runs, cases, errors = _kin(own, finished, stages[0], stages, constants)
     if runs:
-        staged = Cases(own.traits, own.changes[:, :_STAGES], own.variance[:, :_STAGES])
-        joint = covariance(staged.joined(cases), constants)
+        staged = own._replace(changes=own.changes[:, :_STAGES], variance=own.variance[:, :_STAGES])
+        joint = covariance(staged.joined(cases), constants, has_trend=True)
         among, between = joint[:, 1:, 1:], joint[:, 1:, 0]
         inverse = np.linalg.inv(among)
         weights, scaled = (np.einsum("sij,sj->si", inverse, v) for v in (between, errors.T))

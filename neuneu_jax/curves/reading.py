@@ -18,6 +18,8 @@ from neuneu_jax.logs.names import is_of_training
 
 # Those that the law was fitted on. Other optimisers' rates count only against each other.
 _TESTED_PEAKS = (1e-4, 2e-3)
+_BATCH_POWER = 1.4  # From the two ladders whose batch changes with size.
+_USUAL_GROWTH = 0.3  # The power of the parameters that a batch is taken to grow with.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,15 +109,29 @@ def read_curves(
     usual = float(np.exp(np.median(np.log(peaks)))) if peaks else USUAL_PEAK
     unit = float(np.clip(usual, *_TESTED_PEAKS)) / usual
 
-    def with_peak(curve: Curve) -> Curve:
+    sizes = _sizes([(log, run) for run in running] + [(history or log, c.run) for c in finished])
+
+    def with_peak(curve: Curve, size: float) -> Curve:
         peak = curve.schedule.peak if curve.schedule.has_unit and peaks else usual
-        return dataclasses.replace(curve, peak=peak * unit)
+        return dataclasses.replace(curve, peak=peak * unit, size=size)
 
     notes, doubts = planner.sentences()
     if spiky := [r for r, c in running.items() if len(c.step) < len(losses.series[r][0])]:
         notes.append(f"Passed over spikes in the loss of {listing(spiky)}.")
-    running = {run: with_peak(curve) for run, curve in running.items()}
-    return Curves(running, others, list(map(with_peak, finished)), notes, [*doubts, *warnings])
+    curves = list(map(with_peak, [*running.values(), *finished], sizes))
+    running, finished = dict(zip(running, curves, strict=False)), curves[len(running) :]
+    return Curves(running, others, finished, notes, [*doubts, *warnings])
+
+
+def _sizes(runs: list[tuple[Log, str]]) -> np.ndarray:
+    """Log parameters, less what a larger batch makes up for."""
+    params, batch = (
+        np.log([getattr(log.settings, name).get(run, np.nan) for log, run in runs])
+        for name in ("params", "batch")
+    )
+    if np.isnan(params).any():
+        return np.zeros(len(runs))
+    return params - _BATCH_POWER * (_USUAL_GROWTH * params if np.isnan(batch).any() else batch)
 
 
 def _same_loss(history: Log, losses: Losses) -> Losses:

@@ -133,7 +133,7 @@ def watch(
 def verdict(band: np.ndarray, prediction: Prediction, tolerance: float) -> str:
     """`band` is the forecast's 10, 50 and 90% quantiles.
 
-    A run is off track if it is nearer to the tolerance than to the prediction, and neither's
+    A run is off track if it is over two thirds of the way to the tolerance, and neither's
     uncertainty explains that. It is on track if it is unlikely to end beyond both the tolerance
     and the prediction's interval.
     """
@@ -142,6 +142,6 @@ def verdict(band: np.ndarray, prediction: Prediction, tolerance: float) -> str:
     # Only the forecast changes from look to look, so the prediction keeps its own level.
     doubt = _ALARM * (excess - low) / Z90
     own = margin * Z90 / statistics.NormalDist().inv_cdf((1 + prediction.level) / 2)
-    if excess > max(allowed / 2, np.hypot(doubt, own)):
+    if excess > max(2 / 3 * allowed, np.hypot(doubt, own)):
         return OFF_TRACK
     return ON_TRACK if high <= max(allowed, own) else TOO_EARLY

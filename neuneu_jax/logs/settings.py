@@ -16,6 +16,7 @@ _COLUMNS = {
     "lr": RATE,
     "params": ("params", "parameters", "n_params", "num_params"),
     "tokens": ("tokens", "total_tokens", "throughput/total_tokens"),
+    "batch": ("batch", "batch_size", "global_batch_size", "batch_size_in_tokens"),
     "end": ("total_steps", "max_steps"),
 }
 _PLACE = ["origin", "family", "run"]
@@ -29,6 +30,7 @@ class Settings:
     rates: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Steps, then rates.
     params: dict[str, float] = dataclasses.field(default_factory=dict)
     tokens_per_step: dict[str, float] = dataclasses.field(default_factory=dict)
+    batch: dict[str, float] = dataclasses.field(default_factory=dict)  # In any one unit.
     ends: dict[str, float] = dataclasses.field(default_factory=dict)
     optimisers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # Ours.
 
@@ -68,6 +70,7 @@ def of_runs(records: Records, rows: pd.DataFrame, runs: pd.Series, until: float 
 
     in_time = found[(found["name"] == "lr") & (found["step"] <= (until or np.inf))]
     tokens, ends = latest("tokens"), latest("end")
+    per_step = (tokens["value"] / tokens["step"]).to_dict()
     return Settings(
         {
             str(run): own[["step", "value"]].to_numpy(float).T
@@ -75,7 +78,8 @@ def of_runs(records: Records, rows: pd.DataFrame, runs: pd.Series, until: float 
             if own["value"].any()
         },
         latest("params")["value"].to_dict(),
-        (tokens["value"] / tokens["step"]).to_dict(),
+        per_step,
+        per_step or latest("batch")["value"].to_dict(),
         ends.loc[ends["value"] >= ends["step"], "value"].to_dict(),
         records.optimisers,
     )
