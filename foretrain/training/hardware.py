@@ -24,9 +24,13 @@ def measured_matmul_flops(device: Any, size: int, dtype: Any, repeats: int = 5) 
     """FLOPs per second of the fastest of a few square matrix products."""
     matrix = jax.device_put(np.full((size, size), 0.5, dtype), device)
     square = jax.jit(lambda x: x @ x)
+    products = [lambda: square(matrix).block_until_ready()]
+    if device.platform == "cpu":  # There NumPy's may be the faster, and a step may beat XLA's.
+        products.append(functools.partial(np.matmul, *[np.asarray(matrix)] * 2))
     seconds = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        square(matrix).block_until_ready()
-        seconds.append(time.perf_counter() - start)
+    for product in products:
+        for _ in range(repeats + 1):
+            start = time.perf_counter()
+            product()
+            seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)

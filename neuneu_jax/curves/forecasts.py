@@ -21,6 +21,7 @@ FEWEST_VALUES = 4  # After the warm-up.
 Z90 = 1.2816
 _QUANTILES = np.array([-Z90, -0.63, 0, 0.63, Z90])  # The tails are heavier than a normal's.
 _TESTED_RATIO = 10
+_OTHER_PEAKS = (0.5, 2)  # Times the usual one, for a run whose peak rate is not known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,16 +120,16 @@ def is_short(curve: Curve) -> bool:
 
 
 def _quantiles(curves: Curves, run: str, steps: np.ndarray) -> tuple[np.ndarray, pooling.Outlook]:
-    """In log loss. The band stretches to wherever another schedule would lead."""
+    """In log loss. The band stretches to wherever another schedule or peak would lead."""
     curve = curves.running[run]
     outlook = pooling.outlook(curve, steps, curves.finished, constants.SHIPPED)
-    moves = np.zeros((1, len(steps)))
-    if curves.others[run]:
-        rivals = [curve, *(dataclasses.replace(curve, schedule=s) for s in curves.others[run])]
-        moves = np.array([extrapolate(c, steps, constants.SHIPPED).log_loss for c in rivals])
-        moves -= moves[0]
+    rivals = [curve, *(dataclasses.replace(curve, schedule=s) for s in curves.others[run])]
+    if not (curve.schedule.has_unit or outlook.leans_on):
+        rivals += [dataclasses.replace(curve, peak=k * curve.peak) for k in _OTHER_PEAKS]
+    moves = np.array([extrapolate(c, steps, constants.SHIPPED).log_loss for c in rivals])
+    moves -= moves[0]
     reach = np.where(_QUANTILES < 0, moves.min(axis=0)[:, None], moves.max(axis=0)[:, None])
-    deviation = np.hypot(outlook.deviation[:, None], reach / Z90)
+    deviation = np.hypot(outlook.deviation[:, None], reach)
     return outlook.log_loss[:, None] + _QUANTILES * deviation, outlook
 
 

@@ -16,6 +16,9 @@ _SHAPE_AT = np.linspace(0.25, 1, 8)
 _STAGES = 13  # At which the finished runs' errors are taken.
 _MOST_RUNS = 48  # The most alike.
 _LEAST_KINSHIP = 0.1
+# Another family's errors would mislead. A history counts from nothing to fully as its nearest run's
+# kinship goes between these.
+_TRUSTED_KINSHIP = (0.35, 0.7)
 _MOST_SCATTER = 0.005  # Beyond it a loss is a batch's, and its level is what is forecast.
 # How many errors the constants count for, when a family's own show larger ones.
 _PRIOR_ERRORS = 4
@@ -105,25 +108,25 @@ def outlook(
     variance = covariance(own, constants)[:, 0, 0]
     error, surprise = _own_backtest(curve, fit.level, constants)
     correction, leans_on = np.zeros(len(steps)), {}
-    surprises, count = np.full(len(steps), surprise), 1
+    surprises, count = np.full(len(steps), surprise), 1.0
 
-    runs, cases, errors = _kin(own, finished, stages[0], stages, constants)
+    runs, cases, errors, trust = _kin(own, finished, stages[0], stages, constants)
     if runs:
         staged = own._replace(changes=own.changes[:, :_STAGES], variance=own.variance[:, :_STAGES])
         joint = covariance(staged.joined(cases), constants, has_trend=True)
         among, between = joint[:, 1:, 1:], joint[:, 1:, 0]
         inverse = np.linalg.inv(among)
         weights, scaled = (np.einsum("sij,sj->si", inverse, v) for v in (between, errors.T))
-        explained = np.sum(weights * between, axis=1) / joint[:, 0, 0]
+        explained = trust * (2 - trust) * np.sum(weights * between, axis=1) / joint[:, 0, 0]
         # In deviations, so that it follows a sudden cool-down between two stages.
-        shift = np.sum(weights * errors.T, axis=1) / np.sqrt(joint[:, 0, 0])
+        shift = trust * np.sum(weights * errors.T, axis=1) / np.sqrt(joint[:, 0, 0])
         correction = np.interp(steps / end, stages, shift) * np.sqrt(variance[_STAGES:])
         variance[_STAGES:] *= 1 - np.interp(steps / end, stages, explained)
         # Each one's squared error given the rest. The median passes over a stray run.
         squares = scaled**2 / np.diagonal(inverse, axis1=1, axis2=2)
         typical = np.median(squares, axis=1) / _MEDIAN_SQUARE
-        surprises += len(runs) * np.interp(steps / end, stages, typical)
-        count += len(runs)
+        surprises += trust * len(runs) * np.interp(steps / end, stages, typical)
+        count += trust * len(runs)
         shares = np.abs(weights[-1]) / max(np.abs(weights[-1]).sum(), 1e-300)
         leans_on = {runs[k]: float(shares[k]) for k in np.argsort(-shares, kind="stable")}
     # Twins make a history's errors look smaller than a new run's are, so it never narrows this.
@@ -139,7 +142,7 @@ def correlations(
     fits = [extrapolate(c, end[None], constants) for c, end in zip(curves, ends, strict=True)]
     own, count = Cases.of(curves, fits), len(curves)
     seen = float(np.median([curve.step[-1] for curve in curves] / ends))
-    runs, cases, _ = _kin(own, finished, seen, np.ones(1), constants)
+    runs, cases, _, _ = _kin(own, finished, seen, np.ones(1), constants)
     joint = covariance(own.joined(cases) if runs else own, constants)[0]
     between = joint[count:, :count]
     joint = joint[:count, :count] - between.T @ np.linalg.solve(joint[count:, count:], between)
@@ -148,18 +151,19 @@ def correlations(
 
 def _kin(
     own: Cases, finished: Sequence[Curve], seen: float, stages: np.ndarray, constants: Constants
-) -> tuple[list[str], Cases, np.ndarray]:
-    """The finished runs that are like this one, with their back-tests."""
+) -> tuple[list[str], Cases, np.ndarray, float]:
+    """The finished runs that are like this one, their back-tests, and how far to trust them."""
     usable = [
         c for c in finished if np.sum(c.until(seen * c.step[-1]).step >= c.schedule.warmup) > 1
     ]
     if not usable:
-        return [], own, np.empty(0)
+        return [], own, np.empty(0), 0.0
     cases, errors = backtests(usable, seen, stages, constants)
     kinship = likeness(own.traits, cases.traits, constants)[0].max(axis=0)
     chosen = np.argsort(-kinship, kind="stable")[:_MOST_RUNS]
-    chosen = chosen[kinship[chosen] >= _LEAST_KINSHIP]
-    return [usable[k].run for k in chosen], cases.take(chosen), errors[chosen]
+    trust = float(np.interp(kinship.max(), _TRUSTED_KINSHIP, (0, 1)))
+    chosen = chosen[(kinship[chosen] >= _LEAST_KINSHIP) & (trust > 0)]
+    return [usable[k].run for k in chosen], cases.take(chosen), errors[chosen], trust
 
 
 def _own_backtest(curve: Curve, level: float, constants: Constants) -> tuple[float, float]:

@@ -13,8 +13,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from foretrain import training
 from foretrain.io import InputError, paths
+from foretrain.io.errors import PreemptedError
 from foretrain.training import checkpoints, folder
 from foretrain.training.log import smoothed_final_loss
+from foretrain.training.sharding import make_mesh
+from foretrain.training.step import LanePrograms, programs_for
 
 
 class Line(nnx.Module):
@@ -70,6 +73,24 @@ def test_any_model_trains_and_its_folder_says_how(finished, logged):
     speed, share = logged(finished, "examples_per_second")[-1], logged(finished, "utilisation")[-1]
     assert share == pytest.approx(18 * speed / 1e9, abs=1e-4)
     assert logged(finished, "seconds_left")[-1] == 0 <= logged(finished, "input_wait")[-1] <= 1
+
+
+def test_parts_side_by_side_give_the_same_run(tmp_path, logged):
+    def twenty(step, *_):
+        return {k: np.r_[v, batches(step + 99, 0, 1)[k]] for k, v in batches(step, 0, 1).items()}
+
+    whole = dataclasses.replace(TASK, batches=twenty)
+    split, config = dataclasses.replace(whole, cpu_rows=1), configured(batch_size=20, steps=16)
+    assert isinstance(programs_for(split, config, make_mesh(config.mesh)), LanePrograms)
+    training.train(whole, config, tmp_path / "whole")
+    training.train(split, config, tmp_path / "split")
+    with pytest.raises(PreemptedError):
+        training.train(split, config, tmp_path / "resumed", on_step=stop_at(4))
+    training.train(split, config, tmp_path / "resumed")
+    losses = logged(tmp_path / "split")
+    assert logged(tmp_path / "resumed") == losses
+    np.testing.assert_allclose(losses, logged(tmp_path / "whole"), rtol=1e-4)
+    assert logged(tmp_path / "split", "examples") == [20] * 16
 
 
 def test_tensorboard_reads_the_events(finished, logged):
