@@ -134,8 +134,10 @@ class Programs:
             )
 
         zeros = optax.tree.zeros_like(jax.eval_shape(on_part, needed))
-        bounds = (0, needed) if lane is None else needed * (lane + jnp.arange(2)) // 2
-        return jax.lax.fori_loop(*bounds, lambda i, sums: optax.tree.add(sums, on_part(i)), zeros)
+        first, last = (0, needed) if lane is None else needed * (lane + jnp.arange(2)) // 2
+        return jax.lax.fori_loop(
+            first, last, lambda i, sums: optax.tree.add(sums, on_part(i)), zeros
+        )
 
     def padded_rows(self, rows: int) -> int:
         """The rows that a host must supply so that they divide among its devices and the parts."""

@@ -162,7 +162,8 @@ def show(log: "Log", key: str, result: Any, out: str | None, as_json: bool) -> N
     """`result` has a table and warnings, and may have notes and the runs that it leans on."""
     from foretrain.io import outputs, terminal
 
-    notes, leans_on = getattr(result, "notes", []), getattr(result, "leans_on", ())
+    notes = getattr(result, "notes", [])
+    leans_on: Any = getattr(result, "leans_on", ())
     for note in notes:
         terminal.say(note)
     if len(leans_on):

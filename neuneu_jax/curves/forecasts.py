@@ -38,9 +38,12 @@ class LossForecast:
 
     def report(self, path: paths.PathLike) -> None:
         """Writes a page with a fan chart for each run."""
-        from neuneu_jax.curves.report import write_loss_page
+        from neuneu_jax.curves.report import Fans, write_loss_page
 
-        write_loss_page(path, self)
+        ends = self.table.loc[self.table.groupby("run", sort=False)["step"].idxmax()]
+        ends = ends.rename(columns={"step": "end", "q10": "low", "q50": "forecast", "q90": "high"})
+        fans = Fans(self.curves, self.leans_on, self.fan)
+        write_loss_page(path, self, ends.join(self.losses.latest(), on="run"), fans)
 
     def correlations(self) -> np.ndarray:
         """Between the runs' errors at their farthest steps. What they share leaves their order."""
@@ -116,7 +119,7 @@ def forecast_wanted(
 
 
 def is_short(curve: Curve) -> bool:
-    return np.sum(curve.step >= curve.schedule.warmup) < FEWEST_VALUES
+    return bool(np.sum(curve.step >= curve.schedule.warmup) < FEWEST_VALUES)
 
 
 def _quantiles(curves: Curves, run: str, steps: np.ndarray) -> tuple[np.ndarray, pooling.Outlook]:

@@ -199,7 +199,7 @@ def _trainers(log: Log, run: str) -> Schedule | None:
 def _logged(log: Log, run: str, end: float) -> Schedule | None:
     """A column that never changes may be the peak, as a setting, so it is no schedule."""
     if run in log.settings.rates and np.ptp(log.settings.rates[run][1]) > 0:
-        return Schedule.through(*log.settings.rates[run], end)
+        return Schedule.through(log.settings.rates[run], end)
     return None
 
 
@@ -229,7 +229,5 @@ def _read_table(source: TableLike) -> dict[str, Schedule]:
             raise InputError(
                 f"{table.source} has no rate above 0 after step 0 for {name or 'a run'}."
             )
-        schedules[str(name)] = Schedule.through(
-            *own[["step", "lr"]].to_numpy().T, own["step"].max()
-        )
+        schedules[str(name)] = Schedule.through(own[["step", "lr"]].to_numpy().T, own["step"].max())
     return schedules

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 
 from foretrain.io import kinds
 from foretrain.io.errors import InputError, listing
@@ -64,6 +65,11 @@ class Losses:
     def as_logged(self, log_loss: np.ndarray) -> np.ndarray:
         return np.exp(np.exp(log_loss)) if self.is_perplexity else np.exp(log_loss)
 
+    def latest(self) -> pd.DataFrame:
+        """Each run's last `step`, and its loss there."""
+        last = {run: (step[-1], self.as_logged(y[-1])) for run, (step, y) in self.series.items()}
+        return pd.DataFrame(last, ["step", "latest"], dtype=float).T
+
     def curve(self, run: str, schedule: Schedule) -> Curve:
         step, log_loss = self.series[run]
         kept = ~smoothing.spikes(step, log_loss)
@@ -87,7 +93,7 @@ def read_curves(
     log: Log, losses: Losses, ends: Mapping[str, float], planner: Planner, history: Log | None
 ) -> Curves:
     """`ends` has the farthest step of interest of each run that is wanted."""
-    running, others, finished, warnings = {}, {}, [], []
+    running, others, finished, warnings = {}, {}, [], list[str]()
     for run, end in ends.items():
         schedule, others[run] = planner.running(log, run, losses.series[run][0][-1], end)
         running[run] = losses.curve(run, schedule)

@@ -33,8 +33,9 @@ class Schedule:
         return cls(step, rate, has_unit=False)
 
     @classmethod
-    def through(cls, step: np.ndarray, rate: np.ndarray, end: float) -> "Schedule":
-        """Through these points, after a warm-up if they do not start at step 0."""
+    def through(cls, points: np.ndarray, end: float) -> "Schedule":
+        """Through these steps and rates, after a warm-up if they do not start at step 0."""
+        step, rate = points
         if step[0] == 0:
             return cls(step, rate)
         is_rising = len(rate) > 1 and rate[1] > rate[0]

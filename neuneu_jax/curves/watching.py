@@ -55,9 +55,11 @@ class Watch:
 
     def report(self, path: paths.PathLike, refresh: float | None = None) -> None:
         """Writes a page. A browser reloads it every `refresh` seconds."""
-        from neuneu_jax.curves.report import write_watch_page
+        from neuneu_jax.curves.report import Fans, write_loss_page
 
-        write_watch_page(path, self, refresh)
+        found = self.forecast
+        fans = Fans(found.curves, found.leans_on, found.fan) if found else None
+        write_loss_page(path, self, self.table, fans, refresh)
 
 
 def watch(
@@ -86,8 +88,7 @@ def watch(
     runs = list(dict.fromkeys([*losses.series, *losses.diverged]))
     stated = dict.fromkeys(losses.diverged, np.nan) | planner.stated_ends(log, runs)
     ends = read_wanted(pd.DataFrame({"run": runs}), stated, to, None).set_index("run")["step"]
-    last = {run: (step[-1], losses.as_logged(y[-1])) for run, (step, y) in losses.series.items()}
-    table = pd.DataFrame(last, ["step", "latest"], dtype=float).T.reindex(ends.index)
+    table = losses.latest().reindex(ends.index)
     table.insert(1, "end", ends)
     is_sound = ~table.index.isin(losses.diverged)
     for column in ("forecast", "low", "high"):

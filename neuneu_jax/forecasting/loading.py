@@ -1,5 +1,7 @@
 """From a checkpoint to the forecaster that knows how to ask its variant."""
 
+from collections.abc import Callable
+
 from foretrain.io import paths
 from foretrain.training.family import FamilyLike, find_family
 from neuneu_jax.forecasting.forecaster import Forecaster, LCPFNForecaster, RelativeForecaster
@@ -8,7 +10,7 @@ from neuneu_jax.forecasting.with_history import SiblingForecaster
 from neuneu_jax.networks.checkpoints import NeuNeuWeights
 
 SHIPPED, SHIPPED_FOR_HISTORY = "neuneu-small", "neuneu-siblings"
-_FORECASTERS = {
+_FORECASTERS: dict[str, Callable[..., Forecaster]] = {
     "relative": RelativeForecaster,
     "lcpfn": LCPFNForecaster,
     "siblings": SiblingForecaster,

@@ -255,8 +255,8 @@ def _loss_outcomes(
     log: Log, losses: Losses, ends: pd.Series, planner: Planner, history: LogLike | None
 ) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
     """The table, the correlations of its errors, and warnings."""
-    last = np.array([(step[-1], values[-1]) for step, values in map(losses.series.get, ends.index)])
-    running, latest = _running(ends.index, last[:, 0], ends), losses.as_logged(last[:, 1])
+    step, latest = losses.latest().loc[ends.index].to_numpy().T
+    running = _running(ends.index, step, ends)
     columns = {"latest": latest, "forecast": latest, "low": latest, "high": latest}
     table = pd.DataFrame(columns | {"backtest_error": np.nan, "judged": True}, ends.index)
     correlations, warnings = np.eye(len(ends)), list(log.warnings)

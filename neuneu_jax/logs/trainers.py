@@ -53,8 +53,8 @@ def read_our_run(records: Records, folder: epath.Path, run: str) -> None:
     match paths.read_json(folder / OUR_RECORD):
         case {"config": {"steps": int(end), **config}}:
             records.planned_end[run] = end
-            if "optimiser" in config:
-                records.optimisers[run] = config["optimiser"]
+            if isinstance(optimiser := config.get("optimiser"), dict):
+                records.optimisers[run] = optimiser
     records.folders[run] = str(folder)
 
 

@@ -110,6 +110,6 @@ def _joined(cuts: list[Questions]) -> Questions:
         (c.histories.series + first, c.histories.step, c.histories.value, c.series + first, c.step)
         for c, first in zip(cuts, np.cumsum(counts) - counts, strict=True)
     ]
-    series, step, value, *asked = map(np.concatenate, zip(*parts, strict=True))
+    series, step, value, asked, targets = map(np.concatenate, zip(*parts, strict=True))
     histories = Histories(series, step, value, np.repeat(np.arange(len(cuts)), counts))
-    return Questions(histories, pd.RangeIndex(len(histories)), *asked)
+    return Questions(histories, pd.RangeIndex(len(histories)), asked, targets)

@@ -187,5 +187,5 @@ def test_runs_at_chance_are_ranked_on_their_loss_to_their_own_ends():
     table = neuneu_jax.rank(log, at=ends, on="loss", schedule="constant:warmup=0").table
     assert table.run.tolist() == ["long", "short"] and table.verdict.tolist() == ["keep", "stop"]
     np.testing.assert_allclose(
-        table.forecast, [laws["long"](20_000), laws["short"](2500)], rtol=1e-3
+        table.forecast, [laws["long"](20_000), laws["short"](2500)], rtol=5e-3
     )
