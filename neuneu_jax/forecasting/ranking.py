@@ -28,7 +28,9 @@ KEEP, STOP, UNDECIDED = "keep", "stop", "too early to say"
 CRITERIA = ("accuracy", "loss")
 _SURE = 0.8  # The probability from which a run is kept.
 _TASK_CORRELATION = 0.3  # Between the errors of one run's forecasts for two tasks.
-_RUN_CORRELATION = 0.5  # Between the errors of two runs of a sweep.
+# The shares of an error's variance that the sweep's other runs do not have too: one is the task's
+# own, and the other is common to the run's tasks. Both are rounded from eight real families.
+_OWN_TO_TASK, _OWN_TO_RUN = 0.63, 0.07
 # Errors follow Student's t with 4 degrees of freedom, whose 90% quantile is this.
 _FREEDOM, _T90 = 4, 1.5332
 _DRAWN_VALUES = 2_000_000
@@ -248,7 +250,8 @@ def _score_outcomes(
         warnings.append("Every score is still at chance, so none can decide. Try --on loss.")
     low, high = ((means["forecast"] + sign * np.sqrt(variance)).clip(0, 1) for sign in (-1, 1))
     table = means[["latest", "forecast"]].assign(low=low, high=high, judged=judged)
-    return table, np.array(_RUN_CORRELATION), warnings
+    own = (_OWN_TO_TASK * apart + _OWN_TO_RUN * means["width"] ** 2).sum()
+    return table, np.array(1 - own / variance.sum() if running.any() else 0), warnings
 
 
 def _loss_outcomes(
