@@ -173,8 +173,8 @@ def _recognised(so_far: Schedule, end: float) -> tuple[str, Schedule] | None:
     step, rate = so_far.step[later], so_far.rate[later] / so_far.peak
     fits = []
     for name, decay in DECAYS.items():
-        # The decay began between two logged steps.
-        for start in np.linspace(so_far.step[max(top - 1, 0)], step[0], 41)[:-1]:
+        # The decay began between two logged steps, or before the first.
+        for start in np.linspace(so_far.step[top - 1] * (top > 2), step[0], 81)[:-1]:
             (final, fall), *_ = np.linalg.lstsq(
                 terms := np.column_stack([step**0, decay((step - start) / (end - start))]), rate
             )

@@ -1,5 +1,6 @@
 """Training examples: a run cut short at a random point, and what came after."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,27 @@ TARGETS = 6
 MOST_TASKS = 32
 MOST_OBSERVATIONS = 100
 _LCPFN_CURVES = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """Batches of examples that were drawn once. Each member of an ensemble gets its own."""
+
+    pool: dict[str, np.ndarray]
+    size: int
+    members: int
+    seed: int
+
+    def __call__(self, step: int, host: int, hosts: int) -> dict[str, np.ndarray]:
+        # Drawn for the whole batch, so that an example's luck does not depend on its host.
+        rng, own = np.random.default_rng((self.seed, step)), slice(host, None, hosts)
+        rows = rng.integers(len(self.pool["level"]), size=(self.size, self.members))[own]
+        batch = {name: values[rows] for name, values in self.pool.items()}
+        self.add_noise(batch, rng, own)
+        return batch | {"weight": np.ones(len(rows), np.float32)}
+
+    def add_noise(self, batch: dict[str, np.ndarray], rng: np.random.Generator, own: slice) -> None:
+        """By default, none."""
 
 
 def invented_runs(rng: np.random.Generator, lcpfn_share: float) -> Iterator[Run]:

@@ -1,6 +1,5 @@
 """Training the relative variant on real and invented runs."""
 
-import dataclasses
 from collections.abc import Mapping
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
-from foretrain import training
 from foretrain.io import InputError
 from neuneu_jax.logs.synthetic import Run
 from neuneu_jax.networks import layers
@@ -32,13 +30,7 @@ def loss(model: RelativeNeuNeu, batch: Mapping[str, jax.Array]) -> dict[str, jax
     return {"loss": jnp.sum(losses_B * batch["weight"]) / UNIT, "weight": jnp.sum(batch["weight"])}
 
 
-@dataclasses.dataclass(frozen=True)
-class Batches:
-    pool: dict[str, np.ndarray]
-    size: int
-    members: int
-    seed: int
-
+class Batches(episodes.Pool):
     @classmethod
     def draw(cls, scores: pd.DataFrame, config: ConfigDict) -> "Batches":
         """Cuts `config.data.episodes` examples from `scores` and from invented runs."""
@@ -62,14 +54,9 @@ class Batches:
         pool = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return cls(pool, config.batch_size, config.model.members, config.seed)
 
-    def __call__(self, step: int, host: int, hosts: int) -> training.Batch:
-        # Drawn for the whole batch, so that an example's luck does not depend on its host.
-        rng, shape = np.random.default_rng((self.seed, step)), (self.size, self.members)
-        rows = rng.integers(len(self.pool["level"]), size=shape)[host::hosts]
-        batch = {name: values[rows] for name, values in self.pool.items()}
-        noise = rng.standard_normal((*shape, batch["context"].shape[-1]), np.float32)
-        batch["context"] += _CONTEXT_NOISE * noise[host::hosts]
-        return batch | {"weight": np.ones(len(rows), np.float32)}
+    def add_noise(self, batch: dict[str, np.ndarray], rng: np.random.Generator, own: slice) -> None:
+        shape = (self.size, self.members, batch["context"].shape[-1])
+        batch["context"] += _CONTEXT_NOISE * rng.standard_normal(shape, np.float32)[own]
 
 
 def _runs(scores: pd.DataFrame) -> list[Run]:

@@ -1,6 +1,5 @@
 """Training the siblings variant: a finished run cut short, with some of its family as history."""
 
-import dataclasses
 from collections.abc import Mapping
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
-from foretrain import training
 from foretrain.io import InputError
 from neuneu_jax.forecasting.forecaster import Questions, tidy_quantiles
 from neuneu_jax.forecasting.loading import load
@@ -36,13 +34,7 @@ def _inputs(batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     return {name: value for name, value in batch.items() if name not in ("weight", "truth")}
 
 
-@dataclasses.dataclass(frozen=True)
-class Batches:
-    pool: dict[str, np.ndarray]
-    size: int
-    members: int
-    seed: int
-
+class Batches(episodes.Pool):
     @classmethod
     def draw(cls, scores: pd.DataFrame, settings: Settings, config: ConfigDict) -> "Batches":
         """Cuts `config.data.episodes` questions from `scores`, as many from each family."""
@@ -64,12 +56,6 @@ class Batches:
         pool = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         pool["alone"] = tidy_quantiles(base.answer(_joined(cuts))).astype(np.float32)
         return cls(pool, config.batch_size, config.model.members, config.seed)
-
-    def __call__(self, step: int, host: int, hosts: int) -> training.Batch:
-        rng = np.random.default_rng((self.seed, step))
-        rows = rng.integers(len(self.pool["level"]), size=(self.size, self.members))[host::hosts]
-        batch = {name: values[rows] for name, values in self.pool.items()}
-        return batch | {"weight": np.ones(len(rows), np.float32)}
 
 
 def _episode(

@@ -60,16 +60,17 @@ def test_a_table_and_a_description_agree_and_find_the_end(shape):
         assert final(start_of(whole), schedule=words).q50 == pytest.approx(found.q50, rel=2e-4)
 
 
+@pytest.mark.parametrize("first", [0, 4])  # The warm-up may be over before the first entry.
 @pytest.mark.parametrize("shape", ["cosine", "linear"])
-def test_a_trainer_state_needs_no_flag(shape, foretrain, tmp_path):
-    early = start_of(run_of(shape), lr=True).rename(columns={"lr": "learning_rate"})
+def test_a_trainer_state_needs_no_flag(shape, first, foretrain, tmp_path):
+    early = start_of(run_of(shape), lr=True)[first:].rename(columns={"lr": "learning_rate"})
     state = {"max_steps": END, "log_history": early.drop(columns="run").to_dict("records")}
     (tmp_path / "trainer_state.json").write_text(json.dumps(state))
     told = json.loads(foretrain("forecast", tmp_path, "--on", "loss", "--json").out)
     assert list(told["forecasts"][0]) == ["run", "step", *COLUMNS] and not told["warnings"]
     assert f"{shape} decay" in told["notes"][0]
     expected = final(start_of(run_of(shape)), schedule=rates_of(shape)).q50
-    assert told["forecasts"][0]["q50"] == pytest.approx(expected, rel=5e-4)
+    assert told["forecasts"][0]["q50"] == pytest.approx(expected, rel=3e-3 if first else 5e-4)
 
 
 @pytest.mark.parametrize("logs_rate", [False, True])
