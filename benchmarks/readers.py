@@ -6,6 +6,10 @@ The files are written here: one class each, 150 slots, 40 particles a jet on ave
 the page cache, so this measures the CPU and not the disk. Ours is timed after a first pass, which
 prepares them. The baseline keeps its files open, reads one shuffled row at a time and pads to the
 batch's longest jet. `--release` times another checkout of foretrain on the same files.
+
+The `described` cases read a file of ROOT and of Parquet for the first time, indexing included: in
+JetClass's layout, and the same jets as pT, eta, phi and energy in MeV, through a description with a
+cut, a weight and a kept column. `--storage ""` runs only those.
 """
 
 import collections
@@ -27,6 +31,14 @@ STORAGE = {
     "gzip": {"compression": "gzip", "chunks": (16, 150, 9)},
     "blosc": {"compression": "blosc", "chunks": (16, 150, 9)},
 }
+DESCRIPTION = """files = "own.{suffix}"
+unit = "MeV"
+select = "jet_pt > 0"
+weight = "w"
+keep = ["event_number"]
+particles = {{ pt = "c_pt", eta = "c_eta", phi = "c_phi", energy = "c_e" }}
+classes = {{ gluon = "truth == 0", quark = "truth == 1" }}
+"""
 
 
 def write_corpus(folder, storage):
@@ -99,6 +111,58 @@ def linked(folder, times):
     return larger
 
 
+def write_both_layouts(folder, suffix):
+    import awkward
+    import uproot
+
+    random, size = np.random.default_rng(0), 2 * JETS_PER_FILE
+    counts, truth = random.gamma(5, 8, size).clip(1, 150).astype(int), random.integers(2, size=size)
+    owners = np.repeat(np.arange(size), counts)
+    pt = random.lognormal(1.3, 1.4, len(owners))
+    pt = pt[np.lexsort((-pt, owners))]
+    eta, phi = random.uniform(-2, 2, (2, size))[:, owners] + random.normal(0, 0.2, (2, len(pt)))
+    vector = pt * np.cos(phi), pt * np.sin(phi), pt * np.sinh(eta), pt * np.cosh(eta)
+
+    def lists(names, columns):
+        jagged = (awkward.unflatten(column.astype(np.float32), counts) for column in columns)
+        return dict(zip(names.split(), jagged, strict=True))
+
+    own = lists("c_pt c_eta c_phi c_e", (1e3 * pt, eta, phi, 1e3 * vector[3]))
+    own |= {"truth": truth, "w": random.random(size), "event_number": np.arange(size)}
+    own |= {"jet_pt": 1e3 * np.bincount(owners, pt)}
+    built_in = lists("part_px part_py part_pz part_energy", vector) | {"label": truth}
+    for name, table in (("own", own), ("built_in", built_in)):
+        if suffix == "parquet":
+            awkward.to_parquet(awkward.Array(table), folder / f"{name}.parquet")
+            continue
+        with uproot.recreate(folder / f"{name}.root") as file:
+            file.mktree("tree", {key: values[:4000] for key, values in table.items()})
+            for start in range(4000, size, 4000):
+                file["tree"].extend({key: v[start : start + 4000] for key, v in table.items()})
+    (folder / "own.toml").write_text(DESCRIPTION.format(suffix=suffix))
+
+
+def described(folder, suffix):
+    """The best of five first readings, taken in turns."""
+    import particlevit_jax
+
+    write_both_layouts(folder, suffix)
+    speeds = collections.defaultdict(list)
+    for _, name in itertools.product(range(5), ("own.toml", f"built_in.{suffix}")):
+        for path in folder.glob(f"*.{suffix}"):
+            path.touch()  # So that it is indexed anew.
+        seconds, jets = cpu_seconds(lambda name=name: particlevit_jax.read_jets(folder / name))
+        speeds[name].append(len(jets) / seconds)
+    ours, theirs = map(max, speeds.values())
+    return {
+        "name": f"described {suffix}",
+        "baseline": "built-in layout",
+        "jets_per_second": ours,
+        "baseline_jets_per_second": theirs,
+        "speedup": ours / theirs,
+    }
+
+
 def main():
     parser = option_parser(__doc__)
     parser.add_argument("--storage", default=",".join(STORAGE))
@@ -112,11 +176,11 @@ def main():
     cases = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
-        folders = {name: Path(scratch, name) for name in options.storage.split(",")}
+        folders = {name: Path(scratch, name) for name in options.storage.split(",") if name}
         for name, folder in folders.items():
             write_corpus(folder, STORAGE[name])
-        name, first = next(iter(folders.items()))
-        folders[f"{name}, 8 times the files"] = linked(first, 8)
+        for name, first in list(folders.items())[:1]:
+            folders[f"{name}, 8 times the files"] = linked(first, 8)
         for name, folder in folders.items():
             cost, output = run_python(__file__, "--one", folder, 8 if "times" in name else 3)
             baselines = {"h5py per jet": per_jet(folder)}
@@ -128,7 +192,8 @@ def main():
                 own | {"baseline": k, "baseline_jets_per_second": v, "speedup": float(output) / v}
                 for k, v in baselines.items()
             ]
-        workers = {count: with_workers(first, count) for count in (1, 2)}
+        workers = {count: with_workers(first, count) for count in (1, 2) if folders}
+        cases += [described(Path(scratch), suffix) for suffix in ("root", "parquet")]
     if options.json:
         terminal.print_json({"cases": cases, "workers": workers})
         return
@@ -136,11 +201,17 @@ def main():
     terminal.print_table(
         ("files", "baseline", "jets per CPU second", "peak MB", "the baseline's", "speed-up"),
         [
-            (c["name"], c["baseline"], *(f"{c[k]:,.0f}" for k in keys), f"{c['speedup']:.1f}")
+            (
+                c["name"],
+                c["baseline"],
+                *(f"{c[k]:,.0f}" if k in c else "" for k in keys),
+                f"{c['speedup']:.2f}",
+            )
             for c in cases
         ],
     )
-    print(f"\nJets a second: one worker {workers[1]:,.0f}, and two {workers[2]:,.0f}.")
+    if workers:
+        print(f"\nJets a second: one worker {workers[1]:,.0f}, and two {workers[2]:,.0f}.")
 
 
 if __name__ == "__main__":

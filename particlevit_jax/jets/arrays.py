@@ -1,5 +1,6 @@
 """Jets from the user's own arrays, and from files, as one object in memory."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,16 @@ from foretrain.io import InputError, paths
 from particlevit_jax.jets.files import list_files
 from particlevit_jax.jets.formats import as_labels
 from particlevit_jax.jets.index import entry_for
-from particlevit_jax.jets.kinematics import to_jets, types_from_pdg
+from particlevit_jax.jets.kinematics import to_jets, types_of
+from particlevit_jax.jets.plausibility import doubts
 from particlevit_jax.jets.table import Jets
 
 
 def read_jets(source: paths.PathLike) -> Jets:
-    """Every jet of a file, a folder or a glob, bad ones too, in the order that `score` uses."""
+    """Every jet of a file, a folder, a glob or a description, in the order that `score` uses.
+
+    Bad jets are among them, and those in no class have the label -1.
+    """
     entries = map(entry_for, list_files(source).values())
     return Jets.join([jets for entry in entries for jets in entry.scan()])
 
@@ -25,6 +30,7 @@ def from_four_vectors(
     energy: Any,
     *,
     pdg_id: Any = None,
+    charge: Any = None,
     d0: Any = None,
     d0_error: Any = None,
     dz: Any = None,
@@ -34,11 +40,11 @@ def from_four_vectors(
     """Jets from particles in GeV and mm, in any order. The axis is the sum of a jet's particles.
 
     Each argument but `labels` is a jagged Awkward array, or a NumPy array (jets, slots) in which
-    padding has zero energy.
+    padding has zero energy. A `charge` overrides the id's. A negative error means "no track".
     """
     import awkward
 
-    given = {"px": px, "py": py, "pz": pz, "energy": energy, "pdg_id": pdg_id}
+    given = {"px": px, "py": py, "pz": pz, "energy": energy, "pdg_id": pdg_id, "charge": charge}
     impact = {"d0": d0, "d0_error": d0_error, "dz": dz, "dz_error": dz_error}
     if len({value is None for value in impact.values()}) > 1:
         raise InputError("Give all of d0, d0_error, dz and dz_error, or none of them.")
@@ -52,7 +58,7 @@ def from_four_vectors(
         if not np.array_equal(awkward.to_numpy(awkward.num(array)), slots):
             raise InputError(f"{name} and energy differ in shape. Give one value per particle.")
         flat[name] = awkward.to_numpy(awkward.flatten(awkward.fill_none(array, 0)))
-    if labels is not None and np.shape(labels) != slots.shape:
+    if labels is not None and np.shape(labels)[:1] != slots.shape:
         raise InputError(
             f"labels has shape {np.shape(labels)}. Give one for each of {len(slots)} jets."
         )
@@ -63,10 +69,13 @@ def from_four_vectors(
     def stacked(*names: str) -> np.ndarray:
         return np.stack([flat[name][real] for name in names], axis=1)
 
-    return to_jets(
+    jets = to_jets(
         stacked("px", "py", "pz", "energy"),
         np.bincount(owners, minlength=len(slots)),
-        types=None if pdg_id is None else types_from_pdg(flat["pdg_id"][real]),
+        types=types_of({name: flat[name][real] for name in ("pdg_id", "charge") if name in flat}),
         impact=None if d0 is None else stacked(*impact),
         labels=None if labels is None else as_labels(labels),
     )
+    for doubt in doubts(jets):
+        warnings.warn(doubt, stacklevel=2)
+    return jets

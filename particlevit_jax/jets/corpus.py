@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from foretrain.io import InputError, terminal
+from foretrain.io.errors import listing
 from particlevit_jax.jets import index, prepared
 from particlevit_jax.jets.faults import emptied, find_faults
 from particlevit_jax.jets.files import Files
-from particlevit_jax.jets.formats import open_file
 from particlevit_jax.jets.table import MAX_PARTICLES, NO_LABEL, Jets, ranks
 from particlevit_jax.jets.views import JetViews
 
@@ -42,6 +42,11 @@ class Corpus:
         entries = tuple(map(index.entry_for, files.values()))
         sizes = np.array([entry.jets for entry in entries])
         if not sizes.any():
+            if description := entries[0].description:
+                raise InputError(
+                    f"{description.path}: no jet of {listing(files)} passes `select` and is in a "
+                    "class. Check those, and that they are in the files' own units."
+                )
             raise InputError(f"{entries[0].path} holds no jets. Give files that do.")
         per_file = -(-sizes // BLOCK_JETS)
         file = np.repeat(np.arange(len(entries)), per_file)
@@ -100,7 +105,7 @@ class Corpus:
         if must_sort.any() or (bad.any() and not self.skip_bad_jets):  # `read` names the fault.
             return JetViews.of(Jets.join(self.read(pieces)))
         counts, labels = counts.clip(max=self.max_particles), np.where(kept, labels, NO_LABEL)
-        return JetViews(copies.particles, records["start"].copy(), counts, labels)
+        return copies.views(records, counts, labels)
 
     def _scan(self) -> Iterator[Jets]:
         for file, entry in enumerate(self.entries):
@@ -110,12 +115,12 @@ class Corpus:
                 start += len(jets)
 
     def _screened(self, jets: Jets, file: int, start: int) -> Jets:
-        faults = find_faults(jets, None if self.labels else self.classes)
+        faults = find_faults(jets, None if self.labels else self.classes, weights=True)
         if faults and not self.skip_bad_jets:
             row, reason = next(iter(faults.items()))
             remedy = "Raise config.model.classes" if "outside" in reason else "Correct the file"
             raise InputError(
-                f"{self.entries[file].path}, row {start + row}: the jet has {reason}. {remedy}, "
+                f"{self.entries[file].named({start + row: reason})[0]}. {remedy}, "
                 "or skip and count such jets with --config.data.skip_bad_jets=true."
             )
         if self.labels:
@@ -140,5 +145,5 @@ def _reader(entry: index.Entry) -> Iterator[Callable[[int, int], Jets]]:
         yield prepared.Prepared([entry]).read
         return
     entry.check_unchanged()
-    with open_file(entry.path) as file:
+    with index.opened(entry.source) as file:
         yield file.read

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foretrain.io import InputError, paths
-from particlevit_jax.jets import sample
-from particlevit_jax.jets.formats import SUFFIXES
+from particlevit_jax.jets import description, sample
+from particlevit_jax.jets.description import Described
+from particlevit_jax.jets.formats import JETCLASS2_NAME, SUFFIXES
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
@@ -19,11 +20,12 @@ _SPLIT_WORDS = {
 # JetClass-II splits by file number: the first validation file and the first test file.
 _JETCLASS2_SPLITS = {"Res2P": (200, 250), "Res34P": (860, 1075), "QCD": (280, 350)}
 
-Files = dict[str, Path]  # By a name that stays the same when the folder moves.
+Source = Path | Described
+Files = dict[str, Source]  # By a name that stays the same when the folder moves.
 
 
 def list_files(source: paths.PathLike, datasets: Sequence[str] = ()) -> Files:
-    """The jet files of a file, a folder, a glob or "sample", with numbers in their natural order.
+    """The jet files of a file, a folder, a glob, a description or "sample", in natural order.
 
     `datasets` are the subfolders to use, where not all are wanted.
     """
@@ -31,6 +33,8 @@ def list_files(source: paths.PathLike, datasets: Sequence[str] = ()) -> Files:
     root = Path(text).expanduser()
     if text == sample.NAME and not root.exists():
         root = sample.folder()
+    if root.suffix.lower() == description.SUFFIX and not root.is_dir():
+        return _described_files(description.read_description(root))
     if root.is_file():
         return {root.name: root}
     if text and root.is_dir():
@@ -54,9 +58,47 @@ def list_files(source: paths.PathLike, datasets: Sequence[str] = ()) -> Files:
     return {name: names[name] for name in sorted(names, key=_natural_order)}
 
 
+def _described_files(described: description.Description) -> Files:
+    """In the order of its patterns, and then of their names."""
+    home, found = described.path.parent.absolute(), []
+    for pattern in described.files:
+        whole = home / Path(pattern).expanduser()
+        if whole.exists():  # Perhaps with brackets in its name.
+            matches = _jet_files(whole) if whole.is_dir() else [whole]
+        else:
+            wanted = Path(glob.escape(str(home))) / Path(pattern).expanduser()
+            matches = list(map(Path, glob.glob(str(wanted), recursive=True)))  # noqa: PTH207
+        if not (matches := [path for path in matches if _is_ntuple(path)]):
+            raise InputError(
+                f"{described.path}: files = {pattern!r} matches no {', '.join(SUFFIXES)} file. "
+                f"A relative path starts from {home}. Correct it."
+            )
+        found += sorted(map(os.path.normpath, matches), key=_natural_order)
+    root = os.path.commonpath([Path(path).parent for path in found])
+    return {Path(p).relative_to(root).as_posix(): Described(Path(p), described) for p in found}
+
+
+def _is_ntuple(path: Path) -> bool:
+    """The grid names files like `user.output.root.1`."""
+    return path.is_file() and (
+        path.suffix.lower() in SUFFIXES
+        or (".root" in path.suffixes[-2:-1] and path.suffix[1:].isdecimal())
+    )
+
+
+def training_files(source: paths.PathLike, datasets: Sequence[str] = ()) -> Files:
+    """As `list_files`, but a description's files give only their jets that are in a class."""
+    return {
+        name: Described(one.path, one.description.for_training())
+        if isinstance(one, Described)
+        else one
+        for name, one in list_files(source, datasets).items()
+    }
+
+
 def find_files(source: paths.PathLike, datasets: Sequence[str] = ()) -> dict[str, Files]:
     """The files of each split. Files that name no split, or all the same one, are "train"."""
-    files = list_files(source, datasets)
+    files = training_files(source, datasets)
     splits = {name: split_of(name) for name in files}
     if len(set(splits.values())) == 1:
         return {"train": files}
@@ -90,7 +132,7 @@ def split_of(name: str) -> str | None:
     for word in re.findall("[a-z]+", name.lower()):
         if word in _SPLIT_WORDS:
             return _SPLIT_WORDS[word]
-    if match := re.search(r"(?:^|/)(Res2P|Res34P|QCD)_(\d{4})\.parquet$", name):
+    if match := JETCLASS2_NAME.search(name):
         return SPLITS[sum(int(match[2]) >= first for first in _JETCLASS2_SPLITS[match[1]])]
     return None
 

@@ -1,7 +1,8 @@
 """The community's jet files, each read as the nine OmniLearned columns."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from foretrain.io import InputError
 from particlevit_jax.jets import sample
-from particlevit_jax.jets.kinematics import to_jets, types_from_flags, types_from_pdg
+from particlevit_jax.jets.kinematics import to_jets, types_from_flags, types_from_pdg, types_of
 from particlevit_jax.jets.table import BAD_LABEL, COLUMNS, NO_LABEL, Jets
 
 SUFFIXES = (".h5", ".hdf5", ".npz", ".root", ".parquet")
@@ -19,7 +20,10 @@ MOST_JETS, MOST_SLOTS = 2 * 10**9, 10_000  # In one file.
 _JETCLASS = ("QCD", "Hbb", "Hcc", "Hgg", "H4q", "Hqql", "Zqq", "Wqq", "Tbqq", "Tbl")
 # Where these two sets start among the 210 labels of the OmniLearned corpus.
 _FIRST_JETCLASS_LABEL, _FIRST_JETCLASS2_LABEL = 2, 12
-_CORPUS_LABELS = "the OmniLearned corpus"
+CORPUS_LABELS = "the OmniLearned corpus"
+# JetClass-II is known by a column that only it has, or by its files' names.
+_JETCLASS2_COLUMN = "aux_genpart_isResX"
+JETCLASS2_NAME = re.compile(r"(?:^|/)(Res2P|Res34P|QCD)_(\d{4})\.parquet$")
 
 
 class JetFile:
@@ -30,6 +34,11 @@ class JetFile:
     labelling: str  # What its labels mean. Files that differ in this cannot be mixed.
     class_names: tuple[str, ...] = ()
     granule: int  # Reading a single jet costs as much as reading this many.
+    # What only a description gives.
+    features: tuple[str, ...] = ()
+    kept: tuple[tuple[str, str], ...] = ()  # Each column's name and dtype.
+    weighted = False
+    left_out: Mapping[str, int] = {}  # Jets that fail the `cut`, and others in `no_class`.
 
     def read(self, start: int, stop: int) -> Jets:
         return Jets.join(list(self.scan())).take(np.arange(start, stop))
@@ -39,35 +48,50 @@ class JetFile:
         for start in range(0, self.jets, SCAN_JETS):
             yield self.read(start, min(start + SCAN_JETS, self.jets))
 
+    def places(self, rows: Sequence[int]) -> list[str]:
+        """Where a user finds these of its jets."""
+        return [f"row {row}" for row in rows]
 
-class _LayoutError(ValueError):
+
+class LayoutError(ValueError):
     """The file opens, but is none of the layouts that we read."""
+
+
+class UnknownLayoutError(InputError):
+    """The message for a `LayoutError`."""
 
 
 @contextlib.contextmanager
 def open_file(path: Path) -> Iterator[JetFile]:
-    """Any failure, also while reading inside the block, becomes a message that names the file."""
+    with reading(path), contextlib.ExitStack() as stack:
+        suffix = path.suffix.lower()
+        if suffix in (".h5", ".hdf5"):
+            # Cluster file systems often lack locks, and a reader needs none.
+            file = stack.enter_context(h5py.File(path, locking=False))
+            yield _TopReference(file) if "table" in file else _OmniLearned(file)
+        elif suffix == ".npz":
+            arrays = stack.enter_context(np.load(path, allow_pickle=False))
+            kinds = {"angles": _Sample, "four_vectors": _FourVectors}
+            yield next((kinds[key] for key in kinds if key in arrays), _EnergyFlow)(arrays)
+        elif suffix == ".root":
+            yield _Root(stack.enter_context(path.open("rb")), path)
+        elif suffix == ".parquet":
+            yield _Parquet(stack.enter_context(path.open("rb")), path)
+        else:
+            raise InputError(f"{path} does not end in {', '.join(SUFFIXES)} or .toml. Rename it.")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Any failure inside the block becomes a message that names the file."""
     try:
-        with contextlib.ExitStack() as stack:
-            suffix = path.suffix.lower()
-            if suffix in (".h5", ".hdf5"):
-                # Cluster file systems often lack locks, and a reader needs none.
-                file = stack.enter_context(h5py.File(path, locking=False))
-                yield _TopReference(file) if "table" in file else _OmniLearned(file)
-            elif suffix == ".npz":
-                arrays = stack.enter_context(np.load(path, allow_pickle=False))
-                yield _Sample(arrays) if "format_version" in arrays else _EnergyFlow(arrays)
-            elif suffix == ".root":
-                yield _Root(stack.enter_context(path.open("rb")))
-            elif suffix == ".parquet":
-                yield _Parquet(stack.enter_context(path.open("rb")))
-            else:
-                raise _LayoutError(f"its name does not end in {', '.join(SUFFIXES)}")
+        yield
     except InputError:
         raise
-    except _LayoutError as error:
-        raise InputError(
-            f"{path} has an unknown layout: {error}. See docs/jets.md for the formats."
+    except LayoutError as error:
+        raise UnknownLayoutError(
+            f"{path} has an unknown layout: {error}. `foretrain jets inspect` drafts a "
+            "description of it; see docs/ntuples.md."
         ) from error
     except Exception as error:  # Five libraries, each with errors of its own.
         reason = str(error).strip().partition("\n")[0][:200]
@@ -76,27 +100,42 @@ def open_file(path: Path) -> Iterator[JetFile]:
         ) from error
 
 
+def root_trees(handle: Any) -> tuple[Any, list[str]]:
+    """An open ROOT file, and the names of its trees and RNTuples."""
+    import uproot
+
+    file = uproot.open(handle, array_cache=None)
+    kinds = ["TTree", "TNtuple*", "*RNTuple"]
+    return file, list(dict.fromkeys(file.keys(cycle=False, filter_classname=kinds)))
+
+
 def as_labels(values: np.ndarray, first: int = 0) -> np.ndarray:
-    """Integer labels from `first` up. One that is negative or no whole number marks a bad jet."""
+    """Integer labels from `first` up, from a number or a one-hot row for each jet.
+
+    A number that is negative or not whole, or a row without exactly one 1, marks a bad jet.
+    """
     numbers = np.asarray(values, np.float64)
+    if numbers.ndim == 2 and numbers.shape[1] > 1:
+        is_one_hot = ((numbers != 0).sum(axis=1) == 1) & (numbers.sum(axis=1) == 1)
+        numbers = np.where(is_one_hot, numbers.argmax(axis=1), -1)
     valid = (numbers >= 0) & (numbers < 2**31) & (numbers == np.floor(numbers))
-    return np.where(valid, numbers + first, BAD_LABEL).astype(np.int64)
+    return np.where(valid, numbers + first, BAD_LABEL).astype(np.int64).ravel()
 
 
 def _require(present: Any, *keys: str) -> None:
     if missing := [key for key in keys if key not in present]:
-        raise _LayoutError(f"it has no {', '.join(missing)}")
+        raise LayoutError(f"it has no {', '.join(missing)}")
 
 
 def _within_limits(shape: tuple[int, ...]) -> None:
     if shape[0] > MOST_JETS or shape[1] > MOST_SLOTS:
-        raise _LayoutError(
+        raise LayoutError(
             f"it has {shape[0]:,} jets of {shape[1]:,} slots, and the limits for a file are "
             f"{MOST_JETS:,} and {MOST_SLOTS:,}"
         )
 
 
-def _readable(dataset: Any) -> Any:
+def readable(dataset: Any) -> Any:
     """With the filters that it needs. The top set uses Blosc, which h5py lacks."""
     if not all(map(h5py.h5z.filter_avail, dataset.filter_ids)):
         import hdf5plugin  # noqa: F401  Importing it registers them.
@@ -104,22 +143,21 @@ def _readable(dataset: Any) -> Any:
 
 
 def _one_label_each(labels: Any, jets: int, name: str) -> None:
-    if labels is not None and labels.shape not in ((jets,), (jets, 1)):
-        raise _LayoutError(
-            f"{name} has shape {labels.shape}, not one label for each of {jets} jets"
-        )
+    if labels is not None and (labels.shape[:1] != (jets,) or labels.ndim > 2):
+        raise LayoutError(f"{name} has shape {labels.shape}, not one label for each of {jets} jets")
 
 
 class _OmniLearned(JetFile):
     format = "OmniLearned HDF5"
 
     def __init__(self, file: h5py.File) -> None:
-        _require(file, "data")
-        self._data = _readable(file["data"])
-        self._labels = _readable(file["pid"]) if "pid" in file else None
+        if not isinstance(file.get("data"), h5py.Dataset):
+            raise LayoutError("it has no data")
+        self._data = readable(file["data"])
+        self._labels = readable(file["pid"]) if "pid" in file else None
         shape = self._data.shape
         if len(shape) != 3 or shape[2] not in (4, 5, len(COLUMNS)):
-            raise _LayoutError(
+            raise LayoutError(
                 f"data has shape {shape}, not (jets, slots, 4, 5 or 9); "
                 "7 or 13 columns are OmniLearn's older layout, whose columns mean other things"
             )
@@ -127,11 +165,11 @@ class _OmniLearned(JetFile):
         self.jets, self.granule = shape[0], (self._data.chunks or (1,))[0]
         _one_label_each(self._labels, self.jets, "pid")
         self.class_names = tuple(map(str, file.attrs.get("classes", ())))
-        own = _CORPUS_LABELS if shape[2] == len(COLUMNS) else f"a {shape[2]}-column set"
+        own = CORPUS_LABELS if shape[2] == len(COLUMNS) else f"a {shape[2]}-column set"
         self.labelling = ", ".join(self.class_names) or own
 
     def read(self, start: int, stop: int) -> Jets:
-        labels = None if self._labels is None else as_labels(self._labels[start:stop].ravel())
+        labels = None if self._labels is None else as_labels(self._labels[start:stop])
         return Jets.from_padded(self._data[start:stop], labels)
 
 
@@ -144,13 +182,14 @@ class _TopReference(JetFile):
     _SLOTS = 200
 
     def __init__(self, file: h5py.File) -> None:
-        _require(file, "table/table")
-        self._rows = _readable(file["table/table"])
+        if not isinstance(file["table"], h5py.Group) or "table" not in file["table"]:
+            raise LayoutError("it has no table/table")
+        self._rows = readable(file["table/table"])
         self._blocks = [name for name in self._rows.dtype.names if name.startswith("values_block")]
         self._blocks.sort(key=lambda name: -self._rows.dtype[name].shape[0])
         widths = [self._rows.dtype[name].shape[0] for name in self._blocks]
         if widths not in ([804, 2], [804], [800]):
-            raise _LayoutError(f"its blocks have {widths} columns, not 804 floats and 2 integers")
+            raise LayoutError(f"its blocks have {widths} columns, not 804 floats and 2 integers")
         # Decoding 200 four-vectors a jet is too slow to repeat on every pass.
         _within_limits((len(self._rows), self._SLOTS))
         self.jets = self.granule = len(self._rows)
@@ -173,7 +212,7 @@ class _EnergyFlow(JetFile):
         _require(arrays, "X")
         self._particles, self._labels = arrays["X"], arrays.get("y")
         if self._particles.ndim != 3 or self._particles.shape[2] != 4:
-            raise _LayoutError(f"X has shape {self._particles.shape}, not (jets, slots, 4)")
+            raise LayoutError(f"X has shape {self._particles.shape}, not (jets, slots, 4)")
         _within_limits(self._particles.shape)
         self.jets = self.granule = len(self._particles)
         _one_label_each(self._labels, self.jets, "y")
@@ -188,8 +227,26 @@ class _EnergyFlow(JetFile):
             pt[:, None] * np.stack(directions, axis=1),
             real.sum(axis=1),
             types=types_from_pdg(ids),
-            labels=None if self._labels is None else as_labels(self._labels[start:stop].ravel()),
+            labels=None if self._labels is None else as_labels(self._labels[start:stop]),
         )
+
+
+class _FourVectors(JetFile):
+    format = "four-vectors npz"
+    labelling = "a set of four-vectors"
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._vectors, self._labels = arrays["four_vectors"], arrays.get("labels")
+        if self._vectors.ndim != 3 or self._vectors.shape[2] != 4:
+            raise LayoutError(f"four_vectors has shape {self._vectors.shape}, not (jets, slots, 4)")
+        _within_limits(self._vectors.shape)
+        self.jets = self.granule = len(self._vectors)
+        _one_label_each(self._labels, self.jets, "labels")
+
+    def read(self, start: int, stop: int) -> Jets:
+        real = (vectors := self._vectors[start:stop]).any(axis=-1)
+        labels = None if self._labels is None else as_labels(self._labels[start:stop])
+        return to_jets(vectors[real], real.sum(axis=1), labels=labels)
 
 
 class _Sample(JetFile):
@@ -197,7 +254,7 @@ class _Sample(JetFile):
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         if arrays["format_version"] > sample.FORMAT_VERSION:
-            raise _LayoutError("a later release of foretrain wrote it")
+            raise LayoutError("a later release of foretrain wrote it")
         self._arrays = arrays
         self.jets = self.granule = len(arrays["labels"])
         self.class_names = tuple(arrays["classes"].tolist())
@@ -215,69 +272,94 @@ class _Columnar(JetFile):
     _IMPACT = ("part_d0val", "part_d0err", "part_dzval", "part_dzerr")
     _AXIS = ("jet_eta", "jet_phi")
     _ONE_HOT = tuple(f"label_{name}" for name in _JETCLASS)
+    _container: str
 
-    def _choose_columns(self, present: list[str]) -> None:
+    def _choose_columns(self, present: list[str], path: Path) -> None:
         _require(present, *self._MOMENTA)
         self._columns = list(self._MOMENTA)
-        for group in (self._FLAGS, self._IMPACT, self._AXIS, self._ONE_HOT):
+        for group in (self._FLAGS, self._IMPACT):
             if any(name in present for name in group if name != "part_charge"):
                 _require(present, *group)  # Half a group would silently lose the other half.
                 self._columns += group
-        self._columns += [name for name in ("part_pid", "jet_label", "label") if name in present]
+        self._columns += self._AXIS if set(self._AXIS) <= set(present) else ()
+        if "part_isPhoton" not in present:
+            self._columns += [name for name in ("part_pid", "part_charge") if name in present]
+        self._choose_labels(present, path)
+        self._columns += self._labels
+
+    def _choose_labels(self, present: list[str], path: Path) -> None:
+        """Only JetClass and JetClass-II themselves take their places among the corpus's labels."""
+        self._labels, self._first_label, self.labelling = [], 0, CORPUS_LABELS
+        has_its_name = JETCLASS2_NAME.search(path.name) and set(self._IMPACT) <= set(present)
+        one_hot = [name for name in present if name.startswith("label_")]
         if "label" in present:
-            self.format = "ParT Parquet"
+            self._labels, self.format = ["label"], f"ParT {self._container}"
             self.labelling = "ParT's q/g set" if "part_pid" in present else "ParT's top set"
-        else:
-            self.labelling = _CORPUS_LABELS
+        elif "jet_label" in present and (_JETCLASS2_COLUMN in present or has_its_name):
+            self._labels, self._first_label = ["jet_label"], _FIRST_JETCLASS2_LABEL
+            self.format = f"JetClass-II {self._container}"
+        elif "jet_label" in present:
+            self._labels, self.labelling = ["jet_label"], "its own jet_label"
+        elif set(self._ONE_HOT) <= set(present):
+            self._labels, self._first_label = list(self._ONE_HOT), _FIRST_JETCLASS_LABEL
+            self.format = f"JetClass {self._container}"
+            self.class_names = (*map(str, range(_FIRST_JETCLASS_LABEL)), *_JETCLASS)
+        elif len(one_hot) > 1:
+            self._labels = one_hot
+            self.class_names = tuple(name.removeprefix("label_") for name in one_hot)
+            self.labelling = ", ".join(self.class_names)
 
     def _decode(self, table: Any) -> Jets:
         import awkward
 
+        if table["part_px"].ndim != 2:
+            raise LayoutError("part_px is not one list of particles for each entry")
         counts = awkward.to_numpy(awkward.fill_none(awkward.num(table["part_px"]), 0))
 
-        def group(names: tuple[str, ...]) -> Any:
-            if names[-1] not in self._columns:
+        def group(names: Sequence[str]) -> Any:
+            if not names or names[-1] not in self._columns:
                 return None
             filled = (awkward.fill_none(table[name], np.nan, axis=-1) for name in names)
             return np.stack([awkward.to_numpy(awkward.flatten(x, axis=None)) for x in filled], 1)
 
-        types = None
-        if (flags := group(self._FLAGS)) is not None:
-            types = types_from_flags(*flags.T)
-        elif (ids := group(("part_pid",))) is not None:
-            types = types_from_pdg(ids[:, 0])
+        momenta, real = group(self._MOMENTA), slice(None)
+        if not momenta[:, 3].all():  # Padding.
+            real, owners = momenta[:, 3] != 0, np.repeat(np.arange(len(counts)), counts)
+            counts = np.bincount(owners[real], minlength=len(counts))
+
+        def of_particles(*names: str) -> Any:
+            return None if (values := group(names)) is None else values[real]
+
+        if (flags := of_particles(*self._FLAGS)) is not None:
+            types: np.ndarray | None = types_from_flags(*flags.T)
+        else:
+            given = {"pdg_id": of_particles("part_pid"), "charge": of_particles("part_charge")}
+            types = types_of({key: v[:, 0] for key, v in given.items() if v is not None})
 
         labels = np.full(len(counts), NO_LABEL)
-        if (own := group(("label",))) is not None:
-            labels = as_labels(own[:, 0])
-        elif (number := group(("jet_label",))) is not None:
-            labels = as_labels(number[:, 0], _FIRST_JETCLASS2_LABEL)
-        elif (hot := group(self._ONE_HOT)) is not None:
-            index = np.where((hot != 0).sum(axis=1) == 1, hot.argmax(axis=1), -1)
-            labels = as_labels(index, _FIRST_JETCLASS_LABEL)
+        if (stored := group(self._labels)) is not None and len(counts):
+            labels = as_labels(stored.reshape(len(counts), -1), self._first_label)
 
         # The stored part_deta has its sign flipped for half the jets, so it is not used.
         axis = group(self._AXIS)
         return to_jets(
-            group(self._MOMENTA),
+            momenta[real],
             counts,
             types=types,
-            impact=group(self._IMPACT),
+            impact=of_particles(*self._IMPACT),
             axis=None if axis is None else (axis[:, 0], axis[:, 1]),
             labels=labels,
         )
 
 
 class _Root(_Columnar):
-    format = "JetClass ROOT"
+    format, _container = "part_* columns in ROOT", "ROOT"
 
-    def __init__(self, handle: Any) -> None:
-        import uproot
-
-        file = uproot.open(handle, array_cache=None)
-        _require(file, "tree")
+    def __init__(self, handle: Any, path: Path) -> None:
+        file, trees = root_trees(handle)
+        _require(trees, "tree")
         self._tree = file["tree"]
-        self._choose_columns(self._tree.keys())
+        self._choose_columns(self._tree.keys(), path)
         self.jets = self.granule = self._tree.num_entries
 
     def scan(self) -> Iterator[Jets]:
@@ -286,13 +368,13 @@ class _Root(_Columnar):
 
 
 class _Parquet(_Columnar):
-    format = "JetClass-II Parquet"
+    format, _container = "part_* columns in Parquet", "Parquet"
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: Any, path: Path) -> None:
         import pyarrow.parquet
 
         self._file = pyarrow.parquet.ParquetFile(handle)
-        self._choose_columns(self._file.schema_arrow.names)
+        self._choose_columns(self._file.schema_arrow.names, path)
         self.jets = self.granule = self._file.metadata.num_rows
 
     def scan(self) -> Iterator[Jets]:

@@ -6,18 +6,22 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import platformdirs
 
-from foretrain.io import InputError, locks, paths
-from particlevit_jax.jets.formats import open_file
+from foretrain.io import InputError, locks, paths, terminal
+from particlevit_jax.jets.description import Described, Description, MissingBranchError
+from particlevit_jax.jets.files import Files, Source
+from particlevit_jax.jets.formats import JetFile, open_file
 from particlevit_jax.jets.table import Jets
 
-FORMAT_VERSION = 2  # Of the cache, which is made anew.
+FORMAT_VERSION = 3  # Of the cache, which is made anew.
 _LARGEST_GRANULE = 256
 _LARGEST_UNDATED_FILE = 64 * 2**20
+_FACTS: tuple[str, ...] = ("format", "jets", "labelling", "class_names", "granule")
+_FACTS += ("features", "kept", "weighted", "left_out")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,15 @@ class Entry:
     labelling: str
     class_names: tuple[str, ...]
     granule: int
+    features: tuple[str, ...]
+    kept: tuple[tuple[str, str], ...]
+    weighted: bool
+    left_out: Mapping[str, int] = dataclasses.field(compare=False)
+    description: Description | None
+
+    @property
+    def source(self) -> Source:
+        return Described(self.path, self.description) if self.description else self.path
 
     @property
     def must_be_prepared(self) -> bool:
@@ -38,7 +51,7 @@ class Entry:
 
     @functools.cached_property
     def copy(self) -> Path:
-        return _cached(self.path, self.stamp, ".jets")
+        return _cached(self.source, self.stamp, ".jets")
 
     @property
     def is_prepared(self) -> bool:
@@ -46,12 +59,25 @@ class Entry:
 
     def scan(self) -> Iterator[Jets]:
         self.check_unchanged()
-        with open_file(self.path) as file:
+        with opened(self.source) as file:
             yield from file.scan()
 
+    def named(self, faults: Mapping[int, str]) -> list[str]:
+        """A sentence for each bad row, with the place where a user finds it."""
+        if not faults:
+            return []
+        with opened(self.source) as file:
+            places = file.places(list(faults))
+        return [
+            f"{self.path}, {place}: the jet has {why}"
+            for place, why in zip(places, faults.values(), strict=True)
+        ]
+
     def first_jets(self, count: int) -> Jets:
-        with open_file(self.path) as file:
-            return next(file.scan()) if self.must_be_prepared else file.read(0, count)
+        with opened(self.source) as file:
+            return (
+                next(file.scan()) if self.must_be_prepared else file.read(0, min(count, self.jets))
+            )
 
     def check_unchanged(self) -> None:
         if _stamp(self.path) != self.stamp:
@@ -62,7 +88,29 @@ def cache_folder() -> Path:
     return platformdirs.user_cache_path("foretrain") / f"jets-{FORMAT_VERSION}"
 
 
-def entries_for(files: Sequence[Path]) -> list[Entry]:
+def opened(source: Source) -> contextlib.AbstractContextManager[JetFile]:
+    if isinstance(source, Path):
+        return open_file(source)
+    from particlevit_jax.jets.described import open_described  # Awkward is slow to import.
+
+    return open_described(source)
+
+
+def entries_to_score(files: Files) -> dict[str, Entry]:
+    """Files that lack the branches of a description's classes or weight are read without those."""
+    try:
+        return {name: entry_for(source) for name, source in files.items()}
+    except MissingBranchError as error:
+        entries = {
+            name: entry_for(Described(source.path, source.description.without_truth()))
+            for name, source in files.items()
+            if isinstance(source, Described)
+        }
+        terminal.warn(f"{error} The jets are read without classes and weights.")
+        return entries
+
+
+def entries_for(files: Sequence[Source]) -> list[Entry]:
     """The first of a job's hosts indexes a corpus, and the others wait and find it done."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # A read-only home costs time, and nothing else.
@@ -73,28 +121,30 @@ def entries_for(files: Sequence[Path]) -> list[Entry]:
             return list(threads.map(entry_for, files))
 
 
-def entry_for(path: Path) -> Entry:
+def entry_for(source: Source) -> Entry:
+    path, description = Path(source), getattr(source, "description", None)
     stamp = _stamp(path)
-    record = _cached(path, stamp, ".json")
-    with contextlib.suppress(InputError):  # Not cached yet.
-        stored = paths.read_json(record)
-        return Entry(path, stamp, **stored | {"class_names": tuple(stored["class_names"])})
-    with open_file(path) as file:
-        facts = {
-            "format": file.format,
-            "jets": int(file.jets),
-            "labelling": file.labelling,
-            "class_names": file.class_names,
-            "granule": int(file.granule),
-            "signature": _signature(path),
-        }
-    with contextlib.suppress(InputError):  # A read-only home costs time, and nothing else.
-        paths.write_json(record, facts)
-    return Entry(path, stamp, **facts)  # type: ignore[arg-type]
+    record = _cached(source, stamp, ".json")
+    try:
+        facts = paths.read_json(record)
+    except InputError:  # Not cached yet.
+        with opened(source) as file:
+            facts = {name: getattr(file, name) for name in _FACTS}
+        # A run resumes only on the same jets, so a changed description is changed data.
+        own = f"{description.digest}:" if description else ""
+        facts |= {"jets": int(file.jets), "granule": int(file.granule)}
+        facts["signature"] = own + _signature(path)
+        with contextlib.suppress(InputError):  # A read-only home costs time, and nothing else.
+            paths.write_json(record, facts)
+    facts = facts | {key: tuple(facts[key]) for key in ("class_names", "features")}
+    facts["kept"] = tuple(map(tuple, facts["kept"]))
+    return Entry(path, stamp, description=description, **facts)
 
 
-def _cached(path: Path, stamp: str, suffix: str) -> Path:
-    key = hashlib.sha256(os.fsencode(path.resolve()) + stamp.encode()).hexdigest()[:32]
+def _cached(source: Source, stamp: str, suffix: str) -> Path:
+    if isinstance(source, Described):  # `file(...)` sees the path before its links are followed.
+        stamp += f"{source.description.digest}{source.path.as_uri()}"
+    key = hashlib.sha256(os.fsencode(Path(source).resolve()) + stamp.encode()).hexdigest()[:32]
     return cache_folder() / f"{key}{suffix}"
 
 

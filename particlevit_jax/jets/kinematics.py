@@ -1,15 +1,23 @@
 """From four-vectors and particle identities to the nine columns."""
 
+import functools
+from collections.abc import Mapping
+
 import numpy as np
 
-from particlevit_jax.jets.table import COLUMNS, LOG_PT, NO_LABEL, NO_TYPE, TYPE, TYPES, Jets
+from particlevit_jax.jets.table import COLUMNS, D0, LOG_PT, NO_LABEL, NO_TYPE, TYPE, TYPES, Jets
 
-# Hadrons that live long enough to reach a detector, with the charge of the positive PDG id.
-_HADRON_CHARGES = {
-    211: 1, 321: 1, 2212: 1, 3222: 1, 3112: -1, 3312: -1, 3334: -1,
-    111: 0, 130: 0, 310: 0, 311: 0, 2112: 0, 3122: 0, 3212: 0, 3322: 0,
-}  # fmt: skip
-_CHARGES = {11: -1, 13: -1, 22: 0, **_HADRON_CHARGES}
+FLAGS = ("is_electron", "is_muon", "is_photon")
+
+
+def types_of(given: Mapping[str, np.ndarray]) -> np.ndarray | None:
+    """The type codes from whichever of `pdg_id`, `charge` and the `FLAGS` are given."""
+    if "pdg_id" in given:
+        return types_from_pdg(given["pdg_id"], given.get("charge"))
+    if "charge" not in given:
+        return None
+    flags = (given.get(name, np.zeros(len(given["charge"]))) for name in FLAGS)
+    return types_from_flags(given["charge"], *flags)
 
 
 def types_from_flags(
@@ -21,55 +29,104 @@ def types_from_flags(
         return np.where(charge > 0, TYPES.index(f"{name}+"), TYPES.index(f"{name}-"))
 
     return np.select(
-        [electron != 0, muon != 0, photon != 0, charge != 0],
+        [electron != 0, muon != 0, photon != 0, np.abs(charge) > 0],
         [signed("electron"), signed("muon"), TYPES.index("photon"), signed("hadron")],
         TYPES.index("neutral hadron"),
     )
 
 
-def types_from_pdg(ids: np.ndarray) -> np.ndarray:
-    """Type codes of PDG ids. An unknown id gives NaN, which marks its jet as bad."""
-    species, inverse = np.unique(np.abs(ids), return_inverse=True)
-    charge = np.array([_CHARGES.get(one, np.nan) for one in species.tolist()])[inverse]
-    size = np.abs(ids)
-    types = types_from_flags(charge * np.sign(ids), size == 11, size == 13, size == 22)
-    return np.where(np.isnan(charge), np.nan, types)
+def types_from_pdg(ids: np.ndarray, charge: np.ndarray | None = None) -> np.ndarray:
+    """Type codes of PDG ids. All but electrons, muons and photons are hadrons, by their charge.
+
+    Without `charge`, the id gives it. An id of 0 then has no type, and one that is not finite
+    gives NaN, which marks its jet as bad.
+    """
+    size, known = np.abs(ids), np.isfinite(ids)
+    if charge is not None:
+        types = types_from_flags(charge, size == 11, size == 13, size == 22)
+        return np.where(known, types, np.nan)
+    species, inverse = np.unique(np.where(known, ids, 0), return_inverse=True)
+    charges = np.array([_charge(int(one)) for one in species.tolist()])[inverse]
+    return np.where(ids == 0, NO_TYPE, types_from_pdg(ids, charges))
+
+
+@functools.cache
+def _charge(pdg_id: int) -> int:
+    """No detector sees a third of a charge: CMS gives 1 and 2 to its forward calorimeter's hits."""
+    from particle import pdgid
+
+    thirds = pdgid.three_charge(pdg_id) or 0
+    return 0 if thirds % 3 else thirds // 3
+
+
+def measured(impact: np.ndarray) -> np.ndarray:
+    """`impact` (particles, 4), with zeros where a value and its error only stand for "no track".
+
+    Such an error is negative or not finite, is 0 beside a value like -1, or repeats one like 999.
+    """
+    value, error = impact[:, ::2], impact[:, 1::2]
+    absent = ~((error >= 0) & (error < np.inf)) | ((error >= 99) & (np.abs(value) == error))
+    absent |= (error == 0) & ~((value >= 0) | (value > np.floor(value)))
+    return np.where(np.repeat(absent, 2, axis=1), 0, impact)
 
 
 def to_jets(
     momenta: np.ndarray,
     counts: np.ndarray,
     *,
+    polar: bool = False,
+    with_mass: bool = False,
     types: np.ndarray | None = None,
     impact: np.ndarray | None = None,
+    features: Mapping[str, np.ndarray] | None = None,
     axis: tuple[np.ndarray, np.ndarray] | None = None,
     labels: np.ndarray | None = None,
 ) -> Jets:
     """Jets from `momenta` (particles, 4) as px, py, pz and E in GeV, without padding.
 
+    With `polar` the first three are pT, eta and phi, and `with_mass` the fourth is the mass.
     `impact` is (particles, 4): d0, its error, dz and its error, in mm. `axis` is each jet's eta
     and phi; by default, those of the sum of its particles.
     """
-    px, py, pz, energy = momenta.astype(np.float64).T
-    owners = np.repeat(np.arange(len(counts)), counts)
-    particles = np.zeros((len(px), len(COLUMNS)), np.float32)
+    a, b, c, energy = np.asarray(momenta, np.float64).T
+    owners, features = np.repeat(np.arange(len(counts)), counts), features or {}
+    particles = np.zeros((len(a), len(COLUMNS) + len(features)), np.float32)
     with np.errstate(all="ignore"):  # What is not finite is reported later, with its row.
+        if polar:
+            pt, eta, phi, px, py, pz = a, b, c, a * np.cos(c), a * np.sin(c), a * np.sinh(b)
+        else:
+            px, py, pz, pt = a, b, c, np.hypot(a, b)
+            eta, phi = np.arcsinh(pz / pt), np.arctan2(py, px)
+        if with_mass:
+            energy = np.sqrt(pt**2 + pz**2 + energy**2)
         if axis is None:
             x, y, z = (np.bincount(owners, part, len(counts)) for part in (px, py, pz))
             axis = np.arcsinh(z / np.hypot(x, y)), np.arctan2(y, x)
-        pt = np.hypot(px, py)
-        eta = np.arcsinh(pz / pt) - axis[0][owners]
-        phi = (np.arctan2(py, px) - axis[1][owners] + np.pi) % (2 * np.pi) - np.pi
-        particles[:, :TYPE] = np.stack([eta, phi, np.log(pt), np.log(energy)], axis=1)
+        phi = (phi - axis[1][owners] + np.pi) % (2 * np.pi) - np.pi
+        columns = [eta - axis[0][owners], phi, np.log(pt), np.log(energy)]
+        particles[:, :TYPE] = np.stack(columns, axis=1)
+        for column, values in enumerate(features.values(), len(COLUMNS)):
+            particles[:, column] = values
     # A log pT of 0 means padding, so a particle of exactly 1 GeV would be lost.
     particles[particles[:, LOG_PT] == 0, LOG_PT] = 1e-6
     particles[:, TYPE] = NO_TYPE if types is None else types
     if impact is not None:
-        particles[:, TYPE + 1 :] = impact
-        particles[:, TYPE + 1 :: 2] = np.tanh(impact[:, ::2])
-    by_falling_pt = np.lexsort((-pt, owners))
+        particles[:, D0 : len(COLUMNS)] = impact = measured(impact)
+        particles[:, D0 : len(COLUMNS) : 2] = np.tanh(impact[:, ::2])
+    if not ((pt[1:] <= pt[:-1]) | (owners[1:] != owners[:-1])).all():
+        particles = particles[np.lexsort((-pt, owners))]
     return Jets(
-        particles[by_falling_pt],
+        particles,
         np.asarray(counts, np.int64),
         np.full(len(counts), NO_LABEL) if labels is None else labels,
+        features=tuple(features),
     )
+
+
+def summed(jets: Jets) -> dict[str, np.ndarray]:
+    """Each jet's `pt` and `mass` in GeV, with its particles taken as massless."""
+    eta, phi, log_pt = jets.particles[:, : LOG_PT + 1].astype(np.float64).T
+    owners, pt = jets.owners, np.exp(log_pt)
+    directions = np.cos(phi), np.sin(phi), np.sinh(eta), np.cosh(eta)
+    x, y, z, energy = (np.bincount(owners, pt * part, len(jets)) for part in directions)
+    return {"pt": np.hypot(x, y), "mass": np.sqrt(np.maximum(energy**2 - x**2 - y**2 - z**2, 0))}

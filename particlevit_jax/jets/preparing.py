@@ -7,7 +7,7 @@ from typing import Any
 from foretrain.io import paths, terminal
 from foretrain.training.workers import worker_pool
 from particlevit_jax.jets import prepared
-from particlevit_jax.jets.files import list_files
+from particlevit_jax.jets.files import training_files
 from particlevit_jax.jets.index import cache_folder, entries_for
 
 
@@ -19,7 +19,7 @@ def prepare(
     It resumes, and several hosts may run it together. Returns the `files`, `jets`, `bytes` and
     `folder`.
     """
-    entries = entries_for(list(list_files(jets, datasets).values()))
+    entries = entries_for(list(training_files(jets, datasets).values()))
     if missing := [entry for entry in entries if not entry.is_prepared]:
         prepared.require_room(missing)
         with terminal.progress_bar() as bar, worker_pool(workers, len(missing)) as pool:

@@ -16,7 +16,7 @@ from particlevit_jax.jets.table import MAX_PARTICLES, Jets
 _SURVEYED_BLOCKS = 256
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Splits:
     sets: dict[str, Jets | Corpus]  # "train", and "val" and "test" where there are any.
     files: dict[str, Entry]  # By name.
@@ -25,10 +25,17 @@ class Splits:
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        names = next((entry.class_names for entry in self.files.values()), ())
+        names = next((entry.class_names for entry in self.files.values() if entry.class_names), ())
         known = dict(enumerate(names))
         merged = ("+".join(known.get(k, str(k)) for k in group) for group in self.labels)
         return tuple(merged) or names
+
+    @property
+    def labels_present(self) -> list[int]:
+        return np.unique(self.survey.labels[self.survey.counts > 0]).tolist()
+
+    def name_of(self, label: int) -> str:
+        return self.class_names[label] if label < len(self.class_names) else str(label)
 
 
 def open_splits(
@@ -67,6 +74,11 @@ def _open(
 ) -> Splits:
     entries = {name: entry for _, name, entry in files}
     first = files[0][2]
+    if first.description and not first.description.classes:
+        raise InputError(
+            f"{first.description.path} has no classes, which training needs. Add [classes], with "
+            'lines like top = "truth == 6".'
+        )
     for entry in entries.values():
         if entry.labelling != first.labelling:
             raise InputError(
@@ -77,7 +89,7 @@ def _open(
     small = sum(entry.jets for entry in entries.values()) <= 2 * window
     sets: dict[str, Jets | Corpus] = {}
     for split in SPLITS:
-        if names := {name: entry.path for own, name, entry in files if own == split}:
+        if names := {name: entry.source for own, name, entry in files if own == split}:
             corpus = Corpus.open(names, max_particles, classes, skip_bad_jets, labels)
             if small:
                 jets = corpus.load()

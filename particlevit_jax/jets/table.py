@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -28,11 +29,17 @@ def ranks(counts: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Jets:
-    """Jets as the nine OmniLearned columns, one jet's particles after another's."""
+    """Jets as the nine OmniLearned columns, one jet's particles after another's.
 
-    particles: np.ndarray  # float32 (particles, 9)
+    The last three fields come from a description. Each of `features` is one more column.
+    """
+
+    particles: np.ndarray  # float32 (particles, 9 + features)
     counts: np.ndarray  # int (jets,)
     labels: np.ndarray  # int (jets,); -1 where there is none
+    weights: np.ndarray | None = None  # float64 (jets,)
+    kept: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Each (jets,).
+    features: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -49,7 +56,7 @@ class Jets:
     def take(self, indices: np.ndarray) -> "Jets":
         counts = self.counts[indices]
         sources = np.repeat(self.starts[indices], counts) + ranks(counts)
-        return Jets(self.particles.take(sources, axis=0), counts, self.labels[indices])
+        return Jets(self.particles.take(sources, axis=0), counts, *about(self, indices))
 
     def hardest(self, limit: int | np.ndarray) -> "Jets":
         """Each jet's `limit` particles of highest pT, whatever order they were stored in."""
@@ -60,19 +67,29 @@ class Jets:
         sources = np.repeat(self.starts, counts) + ranks(counts)
         if ((log_pt[1:] > log_pt[:-1]) & (owners[1:] == owners[:-1])).any():
             sources = np.lexsort((-log_pt, owners))[sources]
-        return Jets(self.particles.take(sources, axis=0), counts, self.labels)
+        return Jets(self.particles.take(sources, axis=0), counts, *about(self))
+
+    def with_features(self, names: Sequence[str]) -> "Jets":
+        """With only these features, in this order."""
+        if tuple(names) == self.features:
+            return self
+        columns = [*range(len(COLUMNS)), *(len(COLUMNS) + self.features.index(n) for n in names)]
+        particles = self.particles.take(columns, axis=1)
+        return dataclasses.replace(self, particles=particles, features=tuple(names))
 
     def padded(self, slots: int = MAX_PARTICLES) -> np.ndarray:
-        """The (jets, slots, 9) array that OmniLearned stores."""
+        """The (jets, slots, 9) array that OmniLearned stores, and after those any features."""
         jets = self.hardest(slots)
-        array = np.zeros((len(jets), slots, len(COLUMNS)), np.float32)
+        array = np.zeros((len(jets), slots, self.particles.shape[1]), np.float32)
         array[..., TYPE] = NO_TYPE
         array[np.arange(slots) < jets.counts[:, None]] = jets.particles
         return array
 
     @classmethod
-    def from_padded(cls, array: np.ndarray, labels: np.ndarray | None = None) -> "Jets":
-        """From (jets, slots, 4, 5 or 9). A slot is real when its log pT is not exactly 0."""
+    def from_padded(
+        cls, array: np.ndarray, labels: np.ndarray | None = None, features: Sequence[str] = ()
+    ) -> "Jets":
+        """From (jets, slots, 4, 5 or 9 + features). A slot is real when its log pT is not 0."""
         real = array[..., LOG_PT] != 0
         width = array.shape[-1]
         particles = np.compress(real.ravel(), array.reshape(-1, width), axis=0)
@@ -84,13 +101,36 @@ class Jets:
             particles.astype(np.float32, copy=False),
             real.sum(axis=1),
             np.full(len(array), NO_LABEL) if labels is None else labels,
+            features=tuple(features),
         )
 
     @classmethod
     def join(cls, parts: Sequence["Jets"]) -> "Jets":
         parts = parts or [cls.from_padded(np.zeros((0, 1, len(COLUMNS))))]
+        first, weights = parts[0], [part.weights for part in parts if part.weights is not None]
         return cls(
             np.concatenate([part.particles for part in parts]),
             np.concatenate([part.counts for part in parts]),
             np.concatenate([part.labels for part in parts]),
+            np.concatenate(weights) if weights else None,
+            {name: joined([part.kept[name] for part in parts]) for name in first.kept},
+            first.features,
         )
+
+
+def about(jets: Any, indices: np.ndarray | slice = slice(None)) -> tuple[Any, ...]:
+    """The fields that follow `counts`, for those of the jets."""
+    weights = None if jets.weights is None else jets.weights[indices]
+    kept = {name: values[indices] for name, values in jets.kept.items()}
+    return jets.labels[indices], weights, kept, jets.features
+
+
+def joined(columns: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(columns, dtype=common_type([c.dtype for c in columns]), casting="unsafe")
+
+
+def common_type(kinds: Sequence[Any]) -> np.dtype:
+    """NumPy would mix int64 and uint64 as floats, and round the event numbers."""
+    common = np.result_type(*kinds)
+    whole = all(np.dtype(kind).kind != "f" for kind in kinds)
+    return np.dtype(np.int64) if whole and common.kind == "f" else common

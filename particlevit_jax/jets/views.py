@@ -1,11 +1,11 @@
 """Jets that are only located, in memory or in mapped files, so that a batch copies each once."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from particlevit_jax.jets.table import Jets, ranks
+from particlevit_jax.jets.table import Jets, about, ranks
 
 _MANY_JETS = 512
 
@@ -18,13 +18,16 @@ class JetViews:
     starts: np.ndarray
     counts: np.ndarray
     labels: np.ndarray
+    weights: np.ndarray | None = None
+    kept: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    features: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.counts)
 
     @classmethod
     def of(cls, jets: Jets) -> "JetViews":
-        return cls(jets.particles, jets.starts, jets.counts, jets.labels)
+        return cls(jets.particles, jets.starts, jets.counts, *about(jets))
 
     @classmethod
     def join(cls, parts: Sequence["JetViews"]) -> "JetViews":
@@ -32,7 +35,7 @@ class JetViews:
 
     def take(self, indices: np.ndarray) -> "JetViews":
         return JetViews(
-            self.particles, self.starts[indices], self.counts[indices], self.labels[indices]
+            self.particles, self.starts[indices], self.counts[indices], *about(self, indices)
         )
 
     def laid_out(self, places: np.ndarray, rows: int) -> np.ndarray:
@@ -59,7 +62,7 @@ class JetViews:
     def gathered(self) -> Jets:
         ends = np.cumsum(self.counts)
         particles = self.laid_out(ends - self.counts, int(self.counts.sum()))
-        return Jets(particles, self.counts, self.labels)
+        return Jets(particles, self.counts, *about(self))
 
 
 def _stretches(table: np.ndarray, rows: int) -> np.ndarray:

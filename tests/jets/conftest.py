@@ -1,5 +1,6 @@
 import dataclasses
 
+import awkward
 import h5py
 import numpy as np
 import pytest
@@ -66,3 +67,26 @@ def released(random_weights, tmp_path_factory):
 @pytest.fixture(scope="session")
 def golden(reference_data):
     return reference_data / "golden" / "particlevit"
+
+
+@pytest.fixture(scope="session")
+def branches():
+    """An ntuple of 240 jets of pions in MeV, unsorted. The jets of truth 1 are the harder."""
+    random, size = np.random.default_rng(0), 240
+    counts, truth = random.integers(2, 13, size), random.choice(3, size, p=[0.45, 0.45, 0.1])
+    owners = np.repeat(np.arange(size), counts)
+    pt = random.exponential(4e4 + 2e4 * (truth == 1)[owners])
+    eta, phi = random.uniform(-3, 3, (2, size))[:, owners] + random.normal(0, 0.2, (2, len(pt)))
+    mass, ids = np.full(len(pt), 139.57), random.choice([211, -211, 22, 11, 130], len(pt))
+    charge = np.select([ids == 211, np.isin(ids, (-211, 11))], [1, -1])
+    particles = {"pt": pt, "eta": eta, "phi": phi, "e": np.hypot(pt * np.cosh(eta), mass)}
+    particles |= {"px": pt * np.cos(phi), "py": pt * np.sin(phi), "pz": pt * np.sinh(eta)}
+    particles |= {"m": mass, "id": ids, "q": charge, "d0": random.normal(0, 0.1, len(pt))}
+    particles["err"] = np.where(charge, 0.02, -1)
+    return {
+        "event_number": 2**63 + np.arange(size, dtype=np.uint64),
+        "jet_pt": np.bincount(owners, pt),
+        "truth": truth.astype(np.int8),
+        "w": random.exponential(1, size),
+        **{f"c_{name}": awkward.unflatten(values, counts) for name, values in particles.items()},
+    }

@@ -30,6 +30,7 @@ class Event:
         self.ids, self.labels = random.choice(list(CODES), shape), np.arange(SIZE) % 2
         self.types = np.vectorize(CODES.get)(self.ids)
         self.impact = random.normal(0, 0.5, (4, *shape)) * (CHARGES[self.types] != 0)
+        self.impact[1::2] = np.abs(self.impact[1::2])
         directions = np.cos(self.phi), np.sin(self.phi), np.sinh(self.eta), np.cosh(self.eta)
         self.momenta = self.pt * np.array(directions)
         x, y, z, _ = self.momenta.sum(axis=-1, keepdims=True)
@@ -164,6 +165,88 @@ def test_four_vectors_that_do_not_match_are_refused():
         from_four_vectors(px[:, 1:], py, pz, energy)
     with pytest.raises(InputError, match="all of d0"):
         from_four_vectors(px, py, pz, energy, d0=px)
+
+
+def own_file(path, **columns):
+    awkward.to_parquet(awkward.Array(EVENT.columns(4) | columns), path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["mine.parquet", "QCD_0001.parquet"])
+def test_a_users_own_jet_label_is_not_shifted(tmp_path, name):
+    jets = read_jets(own_file(tmp_path / name, jet_label=EVENT.labels))
+    np.testing.assert_array_equal(jets.labels, EVENT.labels)
+
+
+@pytest.mark.parametrize("names", [("QCD", "Tbqq"), ("light", "b")])
+def test_a_users_own_one_hot_columns_are_its_classes(tmp_path, names):
+    hot = {f"label_{name}": label == EVENT.labels for label, name in enumerate(names)}
+    corpus = Corpus.open(list_files(own_file(tmp_path / "a.parquet", **hot)))
+    assert corpus.class_names == names
+    np.testing.assert_array_equal(corpus.load().labels, EVENT.labels)
+
+
+def test_one_hot_rows_are_labels_in_every_layout(tmp_path):
+    hot = np.eye(2)[EVENT.labels]
+    own_file(tmp_path / "a.parquet", label=hot)
+    with h5py.File(tmp_path / "b.h5", "w") as file:
+        file["data"], file["pid"] = EVENT.padded, hot
+    np.savez(tmp_path / "c.npz", four_vectors=EVENT.momenta.transpose(1, 2, 0), labels=hot)
+    jets = read_jets(tmp_path)
+    np.testing.assert_array_equal(jets.labels, np.tile(EVENT.labels, 3))
+    np.testing.assert_allclose(jets.padded(SLOTS)[-SIZE:, :, :4], EVENT.padded[..., :4], atol=2e-6)
+
+
+def test_padded_part_columns_and_half_an_axis_in_an_rntuple(tmp_path):
+    names = ("part_px", "part_py", "part_pz", "part_energy")
+    with uproot.recreate(tmp_path / "a.root") as file:
+        columns = dict(zip(names, EVENT.momenta, strict=True))
+        file.mkrntuple("tree", columns | {"jet_eta": EVENT.jet_eta[:, 0]})
+    found = read_jets(tmp_path).padded(SLOTS)
+    np.testing.assert_allclose(found[..., :4], EVENT.padded[..., :4], atol=2e-6)
+
+
+def test_every_pdg_id_has_a_type():
+    codes = {1: 7, 2: 7, -5: 7, 21: 7, 12: 7, 15: 0, -411: 0, 4122: 8, 1000010020: 8, 98: 7, 0: 3}
+    pt = np.arange(50.0, 50 - len(codes), -1)[None]
+    jets = from_four_vectors(pt, pt, pt, 2 * pt, pdg_id=[list(codes)])
+    assert jets.particles[:, 4].tolist() == list(codes.values())
+    pt = pt[:, :4]
+    jets = from_four_vectors(pt, pt, pt, 2 * pt, pdg_id=[[11, 13, 211, 2]], charge=[[1, 1, -1, 1]])
+    assert jets.particles[:, 4].tolist() == [2, 1, 0, 8]
+
+
+@pytest.mark.parametrize(
+    ("value", "error"), [(-1, -1), (0, -1), (-1, 0), (-999, -999), (999, 999), (np.nan, np.nan)]
+)
+def test_a_stand_in_for_no_track_is_no_measurement(tmp_path, value, error):
+    neutral = CHARGES[EVENT.types] == 0
+    impact = np.where(neutral, np.array([value, error] * 2)[:, None, None], EVENT.impact)
+    names = ("part_d0val", "part_d0err", "part_dzval", "part_dzerr")
+    columns = EVENT.columns(9) | dict(zip(names, map(EVENT.jagged, impact), strict=True))
+    given = dict(zip(("d0", "d0_error", "dz", "dz_error"), impact, strict=True))
+    for jets in (
+        read_jets(own_file(tmp_path / "a.parquet", **columns)),
+        from_four_vectors(*EVENT.momenta, pdg_id=EVENT.ids, **given),
+    ):
+        np.testing.assert_allclose(jets.padded(SLOTS), EVENT.padded, atol=2e-6)
+
+
+def test_mev_is_doubted_wherever_jets_come_in(tmp_path, foretrain, released):
+    with pytest.warns(UserWarning, match="seem to be in MeV"):
+        from_four_vectors(*1e3 * EVENT.momenta)
+    np.savez(path := tmp_path / "a.npz", four_vectors=1e3 * EVENT.momenta.transpose(1, 2, 0))
+    for command in (("jets", "inspect", path), ("score", released, path, "--out", tmp_path / "s")):
+        assert "seem to be in MeV" in foretrain(*command).err
+
+
+def test_the_real_files_are_read_as_they_are(reference_data):
+    folder = reference_data / "jets"
+    root, parquet = (read_jets(folder / f"JetClassII_example.{s}") for s in ("root", "parquet"))
+    np.testing.assert_array_equal(root.particles, parquet.particles)
+    stored = uproot.open(folder / "JetClassII_example.root")["tree"]["jet_label"].array()
+    assert root.labels.tolist() == parquet.labels.tolist() == (stored + 12).tolist()
+    assert np.bincount(read_jets(folder / "top_2000.npz").labels).tolist() == [1060, 940]
 
 
 def test_particles_at_and_below_one_gev_are_kept():
