@@ -85,6 +85,8 @@ def export(
         raise
     if kept:
         terminal.say(f"Kept what was there: {', '.join(kept)}.")
+    if format == "onnx" and _ONNX in kept:
+        terminal.warn(f"{folder / _ONNX} was not checked. Delete it to have it written anew.")
     if (source / run_folder.RECORD).exists() and (caveat := not_the_final_weights(found, source)):
         terminal.warn(caveat)
     return folder

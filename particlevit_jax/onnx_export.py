@@ -1,136 +1,170 @@
-"""ParticleViT as an ONNX graph, for experiment software.
+"""A ParticleViT, or a fork of it, as an ONNX model for experiment software.
 
-It takes padded OmniLearned `particles` (jets, slots, 9), of any number of jets and slots, and
-gives `logits` and `probabilities`. Only operators that older runtimes have are used.
+It takes padded OmniLearned `particles` (jets, slots, 9 + features), of any number of jets and
+slots, and gives the `logits` and `probabilities` that `Tagger` does.
 """
 
+import functools
 import json
-import math
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnxruntime
+from onnx import TensorProto, helper
 
-from foretrain.io import InputError, paths
+import foretrain
+from foretrain.io import InputError, paths, terminal
 from foretrain.io.weights import Weights
-from particlevit_jax.checkpoints import ParticleViTWeights
-from particlevit_jax.jets.table import COLUMNS, LOG_PT, TYPE
-from particlevit_jax.model import NORM_EPSILON
+from foretrain.training import Family
+from foretrain.training.task import Network
+from particlevit_jax.inference import Tagger, softmax
+from particlevit_jax.jets import faults
+from particlevit_jax.jets.table import COLUMNS, D0, LOG_ENERGY, LOG_PT, NO_TYPE, TYPE, TYPES
+from particlevit_jax.onnx_graph import IR_VERSION, OPSET, Graph
 
-_OPSET, _IR_VERSION = 13, 7
-
-
-class _Graph:
-    """Values are names. A number, a list or an array among the inputs becomes a constant."""
-
-    def __init__(self, weights: Weights) -> None:
-        self.config = ParticleViTWeights().architecture_of(weights.config["model"])
-        self.nodes: list[Any] = []
-        self.constants = [numpy_helper.from_array(v, n) for n, v in weights.params.items()]
-
-    def op(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        names = [one if isinstance(one, str) else self._constant(one) for one in inputs]
-        name = name or f"{kind}_{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, names, [name], **attributes))
-        return name
-
-    def _constant(self, value: Any) -> str:
-        array = np.asarray(value)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64)
-        self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def first_slot(self, x: str) -> str:
-        return self.op("Slice", x, [0], [1], [1])
-
-    def linear(self, x: str, layer: str, bias: bool = False, name: str = "") -> str:
-        product = self.op("MatMul", x, f"{layer}.kernel")
-        return self.op("Add", product, f"{layer}.bias", name=name) if bias else product
-
-    def norm(self, x: str, layer: str) -> str:
-        mean_square = self.op("ReduceMean", self.op("Mul", x, x), axes=[-1])
-        root = self.op("Sqrt", self.op("Add", mean_square, NORM_EPSILON))
-        return self.op("Mul", self.op("Div", x, root), f"{layer}.gain")
-
-    def embed(self) -> tuple[str, str]:
-        """The tokens, with the class token in front, and the bias that hides the padding."""
-        op, as_int = self.op, TensorProto.INT64
-        is_padding = op("Equal", op("Gather", "particles", [LOG_PT], axis=2), 0.0)
-        particles = op("Where", is_padding, 0.0, "particles")
-        kinematics = op(
-            "Sub",
-            op("Slice", particles, [0], [TYPE], [2]),
-            np.array(self.config.input_shift, float),
-        )
-        kinematics = op("Div", kinematics, np.array(self.config.input_scale, float))
-        vertex = op("Slice", particles, [TYPE + 1], [len(COLUMNS)], [2])
-        has_vertex = op("Sign", op("ReduceMax", op("Abs", vertex), axes=[2], keepdims=0))
-        codes = {
-            "types": op("Gather", particles, TYPE, axis=2),
-            "has_vertex": has_vertex,
-            "jet_has_vertex": op("ReduceMax", has_vertex, axes=[1]),
-        }
-        tokens = op(
-            "Sum",
-            self.linear(kinematics, "embedding.kinematics", bias=True),
-            self.linear(vertex, "embedding.vertex", bias=True),
-            *(op("Gather", f"embedding.{n}", op("Cast", c, to=as_int)) for n, c in codes.items()),
-        )
-        hidden = op("Where", is_padding, -1e30, 0.0)
-        zero = op("Mul", self.first_slot(hidden), 0.0)
-        tokens = op("Concat", op("Add", zero, "embedding.class_token"), tokens, axis=1)
-        return tokens, op("Reshape", op("Concat", zero, hidden, axis=1), [0, 1, 1, -1])
-
-    def block(self, x: str, bias: str, layer: str, last: bool) -> str:
-        op, config = self.op, self.config
-
-        def heads(source: str, kind: str, order: list[int]) -> str:
-            split = op("Reshape", self.linear(source, f"{layer}.{kind}"), [0, 0, config.heads, -1])
-            normed = split if kind == "value" else self.norm(split, f"{layer}.{kind}_norm")
-            return op("Transpose", normed, perm=order)
-
-        normed = self.norm(x, f"{layer}.before_attention")
-        x, queried = (self.first_slot(x), self.first_slot(normed)) if last else (x, normed)
-        queries = op("Div", heads(queried, "query", [0, 2, 1, 3]), math.sqrt(config.head_length))
-        scores = op("Add", op("MatMul", queries, heads(normed, "key", [0, 2, 3, 1])), bias)
-        mixed = op("MatMul", op("Softmax", scores, axis=-1), heads(normed, "value", [0, 2, 1, 3]))
-        mixed = op("Reshape", op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
-        x = op("Add", x, self.norm(self.linear(mixed, f"{layer}.out"), f"{layer}.after_attention"))
-
-        normed = self.norm(x, f"{layer}.before_ffn")
-        gate = self.linear(normed, f"{layer}.gate")
-        hidden = op("Mul", op("Mul", gate, op("Sigmoid", gate)), self.linear(normed, f"{layer}.up"))
-        return op("Add", x, self.norm(self.linear(hidden, f"{layer}.down"), f"{layer}.after_ffn"))
+TOLERANCE = 1e-4  # In probability.
+_OUTPUTS = ("logits", "probabilities")
+_PREPROCESSING = {
+    "axis": "the sum of all the jet's particles, unless the training files gave one",
+    "delta_phi": "particle minus jet, wrapped to [-pi, pi)",
+    "log_pt": "ln(pT / GeV); write 1e-6 where it would be exactly 0",
+    "log_energy": "ln(E / GeV)",
+    "type": "the index in `types`; that of `none` if the training jets had no types",
+    "tracks": "tanh(d0), its error, tanh(dz), its error, in mm; 0 without a track",
+    "features": "as the description computes them, unscaled",
+    "inside_the_model": "it keeps the max_particles hardest, in any order, and scales the columns",
+    "bad_jets": "an empty jet, or one with a value that is not finite, gives NaN",
+}
 
 
-def write_onnx(weights: Weights, path: paths.PathLike) -> None:
+def write_onnx(family: Family, weights: Weights, path: paths.PathLike) -> None:
+    """Writes it only if ONNX Runtime gives what JAX does."""
     if sum(value.nbytes for value in weights.params.values()) > 2e9:
         raise InputError("An ONNX file holds at most 2 GB. Export this model as safetensors.")
-    graph = _Graph(weights)
-    x, bias = graph.embed()
-    for index in range(graph.config.depth):
-        x = graph.block(x, bias, f"blocks.{index}", last=index == graph.config.depth - 1)
-    class_token = graph.norm(graph.op("Squeeze", x, [1]), "norm")
-    logits = graph.linear(class_token, "head", bias=True, name="logits")
-    outputs = [logits, graph.op("Softmax", logits, axis=-1, name="probabilities")]
+    tagger = Tagger(weights, family)
+    content = _model(family.network(weights.config["model"]), weights, tagger).SerializeToString()
+    if not (difference := _difference(content, tagger)) <= TOLERANCE:
+        raise InputError(
+            f"The ONNX model differs from the JAX model by {difference:.2g} in probability, over "
+            f"the {TOLERANCE:g} allowed, so it was not written. Check that the weights are finite, "
+            "and that a fork's jets do not see their padding or each other."
+        )
+    with paths.replacing(path) as scratch:
+        scratch.write_bytes(content)
+    terminal.say(f"ONNX Runtime agrees with JAX to {difference:.1g} in probability.")
+
+
+def _model(network: Network, weights: Weights, tagger: Tagger) -> Any:
+    graph, columns = Graph(), len(COLUMNS) + len(tagger.features)
+    op, params = graph.op, {name: graph.constant(v, name) for name, v in weights.params.items()}
+
+    # Runtimes fail on arrays without elements, so an empty slot is added, and a jet if none came.
+    given = op("Slice", op("Shape", "particles"), [0], [1])
+    spare = op("Sub", [1], op("Min", given, [1]))
+    padded = op("Pad", "particles", op("Concat", [0, 0, 0], spare, [1, 0], axis=0))
+    for axis, symbol in enumerate(("jets", "slots")):
+        graph.sizes[symbol] = op("Slice", op("Shape", padded), [axis], [axis + 1])
+    jets, slots, kept = jax.export.symbolic_shape("jets, slots, kept")
+    like = jax.ShapeDtypeStruct((jets, slots, columns), np.float32)
+    clean, hardness, is_bad, longest = graph.call(_screened, [padded], [like])
+
+    # Of equally hard particles TopK takes the first, as `Jets.hardest` does.
+    most = op("Min", graph.cast(longest, np.int64), [tagger.max_particles])
+    graph.sizes["kept"] = op("Max", most, [1])
+    _, hardest = graph.ops("TopK", ["hardness", "hardest"], hardness, graph.sizes["kept"], axis=1)
+    shapes = jax.ShapeDtypeStruct((jets, kept), np.int32), jax.ShapeDtypeStruct((jets,), bool)
+    results = graph.call(
+        functools.partial(_tagged, network),
+        [params, clean, graph.cast(hardest, np.int32), is_bad],
+        [network.shapes, like, *shapes],
+    )
+    for name, result in zip(_OUTPUTS, results, strict=True):
+        op("Slice", result, [0], given, [0], name=name)
 
     def tensor(name: str, *shape: Any) -> Any:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["jets", *shape])
 
+    used = {name for node in graph.nodes for name in node.input}
     model = helper.make_model(
         helper.make_graph(
             graph.nodes,
-            "ParticleViT",
-            [tensor("particles", "slots", len(COLUMNS))],
-            [tensor(name, graph.config.classes) for name in outputs],
-            graph.constants,
+            type(tagger.model).__name__,
+            [tensor("particles", "slots", columns)],
+            [tensor(name, len(tagger.class_names)) for name in _OUTPUTS],
+            [constant for constant in graph.constants if constant.name in used],
         ),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
         producer_name="foretrain",
+        producer_version=foretrain.__version__,
     )
-    helper.set_model_props(model, {key: json.dumps(value) for key, value in weights.config.items()})
+    about = {"format_version": 1, **weights.config}
+    about["preprocessing"] = _PREPROCESSING | weights.config["inputs"]
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
     onnx.checker.check_model(model)
-    with paths.replacing(path) as scratch:
-        scratch.write_bytes(model.SerializeToString())
+    return model
+
+
+def _screened(particles: jax.Array) -> tuple[jax.Array, ...]:
+    """As `find_faults`. Gives the particles with only zeros for padding and for faults, a key to
+    rank them by, which jets are bad, and the most particles in a jet."""
+    is_real, types = particles[..., LOG_PT] != 0, particles[..., TYPE]
+    is_sound = (jnp.abs(particles) < faults.limits(particles.shape[-1])[None, None]).all(axis=-1)
+    is_sound &= (types >= 0) & (types < len(TYPES)) & (types == jnp.floor(types))
+    is_bad = (is_real & ~is_sound).any(axis=1) | ~is_real.any(axis=1)
+    is_real &= is_sound
+    hardness = jnp.where(is_real, particles[..., LOG_PT], -2 * faults.LARGEST_VALUE)
+    return jnp.where(is_real[..., None], particles, 0), hardness, is_bad, is_real.sum(axis=1).max()
+
+
+def _tagged(
+    network: Network, params: Any, particles: jax.Array, hardest: jax.Array, is_bad: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Each jet gets a row of its own, whose first slot is the class token's."""
+    kept = jnp.take_along_axis(particles, hardest[..., None], axis=1, mode="clip")
+    segments = (kept[..., LOG_PT] != 0).astype(jnp.int32)
+    segments = jnp.pad(segments, ((0, 0), (1, 0)), constant_values=1)
+    logits = network.bind(params)(jnp.pad(kept, ((0, 0), (1, 0), (0, 0))), segments, 1)[:, 0]
+    return tuple(jnp.where(is_bad[:, None], jnp.nan, x) for x in (logits, jax.nn.softmax(logits)))
+
+
+def _difference(content: bytes, tagger: Tagger) -> float:
+    """The largest in probability. It is infinite if one gives NaN for a jet and the other not."""
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # Its own choice ignores the cores that a job was given.
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    largest = 0.0
+    for particles in _probes(tagger):
+        logits, probabilities = session.run(_OUTPUTS, {"particles": particles})
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of the empty jets.
+            expected = tagger.probabilities(particles)
+        is_empty = ~particles[..., LOG_PT].any(axis=1)
+        for found in (probabilities, softmax(logits)):
+            if found.shape != expected.shape or not np.isnan(found[is_empty]).all():
+                return np.inf
+            largest = np.abs(found - expected)[~is_empty].max(initial=largest)
+    return float(largest)
+
+
+def _probes(tagger: Tagger) -> Iterator[np.ndarray]:
+    """Made-up jets in random order: empty to overlong, with and without types and tracks."""
+    random, model, jets = np.random.default_rng(0), tagger.architecture, 24
+    shape = (jets, tagger.max_particles + 20)
+    particles = random.normal(0, 0.15, (*shape, len(COLUMNS) + len(tagger.features)))
+    particles[..., LOG_PT] = random.normal(1.2, 1.4, shape)
+    particles[..., LOG_ENERGY] = particles[..., LOG_PT] + random.exponential(0.3, (jets, 1))
+    particles[..., TYPE] = random.integers(len(TYPES), size=shape)
+    particles[..., D0 : len(COLUMNS)] *= random.integers(2, size=(*shape, 1))
+    particles[::2, :, TYPE], particles[::3, :, D0 : len(COLUMNS)] = NO_TYPE, 0
+    further = particles[..., len(COLUMNS) :]
+    further[:] = np.array(model.feature_shift) + further * np.array(model.feature_scale) / 0.15
+    counts = np.append([0, 1], np.linspace(2, shape[1], jets - 2).round())
+    particles[random.permuted(np.arange(shape[1]) >= counts[:, None], axis=1), LOG_PT] = 0
+    particles = particles.astype(np.float32)
+    yield from (particles, particles[-1:], particles[:0], particles[:2, :0])

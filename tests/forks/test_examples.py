@@ -6,6 +6,7 @@ import sysconfig
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 
@@ -101,8 +102,10 @@ def test_another_block_is_studied_exported_loaded_tuned_and_scored(
     ):
         refused = foretrain(*command)
         assert refused.status == 2 and "ParallelViT" in refused.err and "--config" in refused.err
-    refused = foretrain("export", run, *fork, "--out", "graph", "--format", "onnx")
-    assert refused.status == 2 and "no ONNX graph" in refused.err
+    succeeds("export", run, *fork, "--out", "graph", "--format", "onnx")
+    session = onnxruntime.InferenceSession("graph/model.onnx", providers=["CPUExecutionProvider"])
+    (exported,) = session.run(["probabilities"], {"particles": jets.padded(15)[:50]})
+    np.testing.assert_allclose(exported, tagger.probabilities(jets)[:50], atol=1e-4)
 
     monkeypatch.setattr("particlevit_jax.report.write_report", lambda *_: None)
     succeeds("finetune", "weights", *tuning, *fork, "--json")

@@ -6,7 +6,6 @@ import sys
 
 import h5py
 import numpy as np
-import onnxruntime
 import pytest
 from scipy.special import softmax
 
@@ -94,18 +93,6 @@ def test_export_does_not_replace_other_weights(foretrain, released, tmp_path):
     result = foretrain("export", "jets-small", "--out", tmp_path)
     assert result.status == 2 and "new --out" in result.err
     assert (tmp_path / "README.md").read_text() == "Random weights."
-
-
-def test_onnx_runtime_agrees_for_any_number_of_jets(foretrain, released, random_jets, tmp_path):
-    assert foretrain("export", released, "--out", tmp_path, "--format", "onnx").status == 0
-    session = onnxruntime.InferenceSession(
-        tmp_path / "model.onnx", providers=["CPUExecutionProvider"]
-    )
-    for size, slots in ((1, 12), (7, 150), (64, 20)):
-        particles = random_jets(size, seed=size).padded(slots)
-        logits, probabilities = session.run(["logits", "probabilities"], {"particles": particles})
-        np.testing.assert_allclose(logits, particlevit_jax.load(released)(particles), atol=5e-5)
-        np.testing.assert_allclose(probabilities, softmax(logits, axis=1), atol=1e-6)
 
 
 def test_score_keeps_the_input_order_and_the_rows_of_bad_jets(
