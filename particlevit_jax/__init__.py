@@ -3,7 +3,7 @@
 from particlevit_jax import metrics
 from particlevit_jax.family import ParticleViTFamily
 from particlevit_jax.finetuning import finetune
-from particlevit_jax.inference import Tagger, load, score
+from particlevit_jax.inference import Tagger, embed, load, score
 from particlevit_jax.jets.arrays import from_four_vectors, read_jets
 from particlevit_jax.jets.download import download
 from particlevit_jax.jets.inspection import inspect
@@ -23,6 +23,7 @@ __all__ = [
     "build_task",
     "default_config",
     "download",
+    "embed",
     "finetune",
     "from_four_vectors",
     "inspect",

@@ -11,6 +11,7 @@ from etils import epath
 from foretrain.io.pytorch import read_pytorch, state_dict
 from foretrain.io.weights import Weights, WrongNetworkError
 from foretrain.training import Family
+from particlevit_jax import features
 from particlevit_jax.jets.table import COLUMNS, MAX_PARTICLES, TYPES
 from particlevit_jax.model import Architecture, ParticleViT
 
@@ -52,6 +53,8 @@ class ParticleViTWeights(Family):
     def check_description(self, description: Mapping[str, Any]) -> None:
         if len(description["class_names"]) != description["model"]["classes"]:
             raise ValueError("class_names does not match the number of classes")
+        if len({len(description["model"].get(key, ())) for key in features.KEYS}) > 1:
+            raise ValueError("each feature needs a shift and a scale")
         int(description["inputs"]["max_particles"])
 
     def from_pytorch(self, path: epath.Path) -> Weights:
@@ -63,12 +66,13 @@ def describe(
 ) -> dict[str, Any]:
     """What a checkpoint must say for someone else to use it."""
     fields = dataclasses.asdict(architecture)
+    left_out = (*_NOT_STORED, *(() if architecture.features else features.KEYS))
     unnamed = map(str, range(len(class_names), architecture.classes))
     return {
-        "model": {key: value for key, value in fields.items() if key not in _NOT_STORED},
+        "model": {key: value for key, value in fields.items() if key not in left_out},
         "class_names": [*class_names[: architecture.classes], *unnamed],
         "inputs": {
-            "columns": COLUMNS,
+            "columns": (*COLUMNS, *architecture.features),
             "types": TYPES,
             "units": "GeV and mm",
             "delta_eta": "particle minus jet, never flipped",

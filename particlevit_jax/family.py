@@ -45,11 +45,9 @@ class ParticleViTFamily(ParticleViTWeights):
         return inference.load(checkpoint, self)
 
     def write_onnx(self, weights: Weights, path: epath.Path) -> None:
-        if self.model is not ParticleViT:  # The graph is written for that class alone.
-            return super().write_onnx(weights, path)
         from particlevit_jax.onnx_export import write_onnx
 
-        return write_onnx(weights, path)
+        write_onnx(self, weights, path)
 
     def finetune_settings(self) -> dict[str, Any]:
         return finetuning.default_config().finetune.to_dict()
@@ -67,6 +65,9 @@ class ParticleViTFamily(ParticleViTWeights):
 
     def score(self, checkpoint: paths.PathLike, data: paths.PathLike, out: paths.PathLike) -> int:
         return inference.score(checkpoint, data, out, self)
+
+    def embed(self, checkpoint: paths.PathLike, data: paths.PathLike, out: paths.PathLike) -> int:
+        return inference.embed(checkpoint, data, out, self)
 
     def study_settings(self) -> dict[str, Any]:
         # The jets to simulate first go into config.data.path, and into tagging.top.path.

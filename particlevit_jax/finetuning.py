@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
 from foretrain import training
@@ -16,11 +16,10 @@ from foretrain.training import folder
 from foretrain.training.config import adopt_architecture, require_range
 from foretrain.training.family import completed
 from foretrain.training.feed import largest_on_any_host
-from particlevit_jax import metrics, published, task
-from particlevit_jax.inference import Tagger, load, softmax
-from particlevit_jax.jets.formats import SCAN_JETS
+from particlevit_jax import judging, published, task
+from particlevit_jax.inference import load
+from particlevit_jax.jets.formats import CORPUS_LABELS
 from particlevit_jax.jets.splits import Splits
-from particlevit_jax.jets.stream import Stream
 
 FORMAT_VERSION = 1
 RESULTS, REPORT = "metrics.json", "report.html"
@@ -54,13 +53,20 @@ def finetune(
     config: ConfigDict | None = None,
     seeds: int = 1,
     from_scratch: bool = False,
-    background: int | None = None,
+    background: int | str | None = None,
+    working_points: Sequence[float] = (),
+    against: Sequence[str] = (),
+    mass: str = "mass",
 ) -> dict[str, Any]:
     """Trains a tagger in `workdir`, or resumes it, and returns its figures on the test jets.
 
     Further `seeds` go in `workdir`/seeds, and the figures are then means. `from_scratch` keeps
-    the backbone's architecture and not its weights. Each other class is tagged against the label
-    `background`, by default the lowest.
+    the backbone's architecture and not its weights.
+
+    The rest change only the figures, so a finished run can be asked again. Each other class is
+    tagged against `background`, a label or a name: by default QCD, or else the lowest label.
+    Rejections are also given at the signal efficiencies `working_points`, and across the variables
+    `against`. These and `mass` are kept columns, or "pt" or "mass" from the particles.
     """
     if seeds < 1:
         raise InputError(f"--seeds is {seeds}. Give 1 or more.")
@@ -69,11 +75,9 @@ def finetune(
         folder.refuse_foreign_files(home, RESULTS, REPORT)
     config = _settled(completed(config or default_config()), checkpoint, data, from_scratch)
     splits = task.splits_from(config)
-    present = np.unique(splits.survey.labels[splits.survey.counts > 0]).tolist()
-    if len(present) < 2:
+    if len(present := splits.labels_present) < 2:
         raise InputError(f"The jets of {data} all have label {present[0]}. Give two classes.")
-    if background is not None and background not in present:
-        raise InputError(f"--background is {background}. Choose from the labels {present}.")
+    asked = judging.Questions.about(splits, background, working_points, against, mass)
 
     runs = {config.seed + k: home / f"seeds/{config.seed + k}" if k else home for k in range(seeds)}
     for seed, run in runs.items():
@@ -81,7 +85,7 @@ def finetune(
         whole = task.build_task(config)
         backbone = {n: v for n, v in whole.initial_params.items() if not n.startswith("head.")}
         training.train(dataclasses.replace(whole, initial_params=backbone), config, run)
-    results = _judge(runs, splits, config, present[0] if background is None else background)
+    results = _judge(runs, splits, config, asked)
     largest_on_any_host([0])  # JAX lets a process that has left wait only so long for the rest.
     return results
 
@@ -105,9 +109,9 @@ def _settled(
     splits = task.splits_from(config)
     if len(splits.sets) < 3:
         raise InputError(f"{data} lacks validation or test jets. Set config.data.hold_out.")
-    config.model.classes = wanted or max(
-        int(splits.survey.labels.max()) + 1, len(splits.class_names)
-    )
+    in_corpus = all(entry.labelling == CORPUS_LABELS for entry in splits.files.values())
+    named = 0 if in_corpus and not config.data.labels else len(splits.class_names)
+    config.model.classes = wanted or max(max(splits.labels_present) + 1, named)
     steps = math.ceil(config.finetune.epochs * len(splits.sets["train"]) / config.batch_size)
     config.steps = config.steps or steps
     config.evaluation.every = config.evaluation.every or max(config.steps // _EVALUATIONS, 1)
@@ -115,16 +119,17 @@ def _settled(
 
 
 def _judge(
-    runs: dict[int, epath.Path], splits: Splits, config: ConfigDict, background: int
+    runs: dict[int, epath.Path], splits: Splits, config: ConfigDict, asked: judging.Questions
 ) -> dict[str, Any]:
-    """The only place that looks at the test jets, after every choice has been made."""
+    """Only now, after every choice has been made, are the test jets looked at."""
     from particlevit_jax.report import write_report
 
     per_seed, curves = [], []
+    dependence: dict[str, Any] = {}  # Of the first seed's tagger.
     for seed, run in runs.items():
-        tagger = load(run, config)
-        labels, logits = _test_logits(tagger, splits, config)
-        figures, rocs = _figures(labels, logits.astype(np.float64), background, tagger.class_names)
+        test = judging.Scored.by(load(run, config), splits, config, asked)
+        figures, rocs = judging.figures(test, asked)
+        dependence = dependence or judging.dependence(test, asked, splits.survey.kept)
         summary = paths.read_json(run / folder.SUMMARY)
         chosen = {key: summary[key] for key in ("selected_step", "val_loss")}
         per_seed.append({"seed": seed, **chosen, **figures})
@@ -134,62 +139,27 @@ def _judge(
         return {}
     keys = [key for key in FIGURES if key in per_seed[0]]
     values = {key: [one[key] for one in per_seed] for key in keys}
+    is_weighted = splits.survey.weights is not None
+    is_comparable = asked.background == 0 and not is_weighted
     results = {
         "format_version": FORMAT_VERSION,
         **{key: float(np.mean(values[key])) for key in keys},
         "spread": {k: float(np.std(values[k], ddof=1)) for k in keys} if len(runs) > 1 else {},
         "backbone": config.init_from or None,
         "data": config.data.path,
-        "jets": {split: len(jets) for split, jets in splits.sets.items()} | {"test": len(labels)},
-        "background": tagger.class_names[background],
-        "benchmark": published.benchmark_of(splits, labels) if background == 0 else None,
+        "jets": {name: len(jets) for name, jets in splits.sets.items()}
+        | {"test": len(test.labels)},
+        "class_names": test.names,
+        "background": test.names[asked.background],
+        "features": list(splits.survey.features),
+        "weighted": is_weighted,
+        "reweighted": list(config.data.reweight),
+        "notes": task.notes_on(config, splits),
+        "benchmark": published.benchmark_of(splits, test.labels) if is_comparable else None,
         "seeds": per_seed,
+        **dependence,
     }
     workdir = next(iter(runs.values()))
     write_report(workdir, results, curves)
     paths.write_json(workdir / RESULTS, results)
     return results
-
-
-def _test_logits(tagger: Tagger, splits: Splits, config: ConfigDict) -> tuple[np.ndarray, ...]:
-    """The labels and the logits of the test jets. Every process scores a share, and gets all."""
-    stream = Stream(splits.sets["test"], seed=0, window=config.data.window)
-    total, parts = min(len(splits.sets["test"]), config.finetune.test_jets), []
-    host, hosts = jax.process_index(), jax.process_count()
-    for start in range(0, total, SCAN_JETS):
-        jets, positions = stream.take(start, min(start + SCAN_JETS, total), host, hosts)
-        real = np.flatnonzero(jets.counts)
-        part = np.zeros((SCAN_JETS, 1 + len(tagger.class_names)), np.float32)
-        part[positions[real] - start] = np.column_stack(
-            [jets.labels[real] + 1, tagger(jets.take(real))]
-        )
-        part = multihost_utils.process_allgather(part).sum(axis=0) if hosts > 1 else part
-        parts.append(part[part[:, 0] > 0])
-    scored = np.concatenate(parts)
-    return scored[:, 0].astype(int) - 1, scored[:, 1:]
-
-
-def _figures(
-    labels: np.ndarray, logits: np.ndarray, background: int, names: list[str]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The figures of one tagger, and the ROC curve of each signal class."""
-    signals = [label for label in np.unique(labels).tolist() if label != background]
-    if not signals or background not in labels:
-        raise InputError(
-            f"The {len(labels)} test jets lack the signal or the background. Give more jets."
-        )
-    probabilities = softmax(logits)
-    loss = float(np.mean(np.logaddexp.reduce(logits, 1) - logits[np.arange(len(labels)), labels]))
-    per_class, curves = {}, {}
-    for signal in signals:
-        pair = (labels == signal) | (labels == background)
-        # Ranks as p_signal / (p_signal + p_background) does, but never rounds to a tie at 1.
-        margin = logits[pair, signal] - logits[pair, background]
-        is_signal = labels[pair] == signal
-        per_class[names[signal]] = dataclasses.asdict(metrics.tagging(is_signal, margin, 0.0))
-        curves[names[signal]] = metrics.roc(is_signal, margin)
-    if len(signals) == 1:
-        return {"loss": loss, **per_class[names[signals[0]]], "signals": per_class}, curves
-    accuracy = float(np.mean(logits.argmax(axis=1) == labels))
-    auc = metrics.one_versus_one_auc(labels, probabilities)
-    return {"loss": loss, "accuracy": accuracy, "auc": auc, "signals": per_class}, curves

@@ -3,16 +3,26 @@
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from foretrain.io import InputError
 
-__all__ = ["Tagging", "one_versus_one_auc", "roc", "tagging"]
+__all__ = [
+    "Rejection",
+    "Tagging",
+    "class_rejections",
+    "one_versus_one_auc",
+    "rejection",
+    "roc",
+    "tagging",
+]
 
 # Seeing no background jet rules out a mean above this, at 90% confidence.
 _POISSON_LIMIT = -math.log(0.1)
+_ROUNDING = 1e-12  # Of a sum of weights, which must not lift an efficiency above its target.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,60 +45,157 @@ class Tagging:
     background_jets: int
 
 
-def tagging(labels: ArrayLike, scores: ArrayLike, threshold: float = 0.5) -> Tagging:
+@dataclasses.dataclass(frozen=True)
+class Rejection:
+    """As R50 in `Tagging`, at any signal `efficiency`. Jets pass from the score `threshold` up."""
+
+    efficiency: float
+    value: float
+    error: float | None
+    is_limit: bool
+    threshold: float
+
+
+class Passing(NamedTuple):
+    """The share of some jets that passes a cut. If none does, it is a 90% upper limit."""
+
+    share: float
+    error: float | None
+    is_limit: bool
+
+
+def tagging(
+    labels: ArrayLike, scores: ArrayLike, threshold: float = 0.5, weights: ArrayLike | None = None
+) -> Tagging:
     """`labels` are 1 for signal and 0 for background. `scores` are the signal's probabilities,
-    or both classes' as (jets, 2). For the accuracy, a score above `threshold` means signal."""
-    is_signal, score = _checked(labels, scores)
-    background, signal = _survivors(is_signal, score)
+    or both classes' as (jets, 2). For the accuracy, a score above `threshold` means signal.
+    `weights` may be negative, as a generator's can be."""
+    is_signal, score, weight = _checked(labels, scores, weights)
     rejections: dict = {}
-    for name, percent in (("r50", 50), ("r30", 30)):
-        # The first point strictly above the efficiency, as OmniLearned and LorentzNet take it.
-        left = int(background[np.argmax(100 * signal > percent * signal[-1])])
-        value = float(background[-1] / (left or _POISSON_LIMIT))
-        rejections[name], rejections[f"{name}_is_limit"] = value, not left
-        rejections[f"{name}_error"] = value * math.sqrt((1 - 1 / value) / left) if left else None
+    for name, efficiency in (("r50", 0.5), ("r30", 0.3)):
+        found = rejection(is_signal, score, efficiency, weight)
+        rejections |= {name: found.value, f"{name}_error": found.error}
+        rejections[f"{name}_is_limit"] = found.is_limit
     return Tagging(
-        accuracy=float(np.mean((score > threshold) == is_signal)),
-        auc=_area(background, signal),
-        signal_jets=int(signal[-1]),
-        background_jets=int(background[-1]),
+        accuracy=float(np.average((score > threshold) == is_signal, weights=weight)),
+        auc=_area(*_survivors(is_signal, score, weight)[:2]),
+        signal_jets=int(is_signal.sum()),
+        background_jets=int((~is_signal).sum()),
         **rejections,
     )
 
 
-def roc(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def rejection(
+    labels: ArrayLike, scores: ArrayLike, efficiency: float, weights: ArrayLike | None = None
+) -> Rejection:
+    """At the first point strictly above `efficiency`, as OmniLearned and LorentzNet take it."""
+    check_efficiency(efficiency)
+    is_signal, score, weight = _checked(labels, scores, weights)
+    _, signal, thresholds = _survivors(is_signal, score, weight)
+    cut = thresholds[
+        np.argmax(signal[1:] / signal[-1] > min(efficiency + _ROUNDING, 1 - _ROUNDING))
+    ]
+    share, error, is_limit = passing(score[~is_signal] >= cut, weight[~is_signal])
+    return Rejection(efficiency, 1 / share, error and error / share**2, is_limit, float(cut))
+
+
+def class_rejections(
+    labels: ArrayLike,
+    probabilities: ArrayLike,
+    efficiency: float,
+    background: int = 0,
+    weights: ArrayLike | None = None,
+) -> dict[int, Rejection]:
+    """Of the label `background`, for each other label, as JetClass defines it: on the jets of the
+    two classes, with the score p_signal / (p_signal + p_background)."""
+    label, p = np.asarray(labels), np.asarray(probabilities, np.float64)
+    weight, found = _weights(weights, label), {}
+    if p.ndim != 2 or len(p) != len(label) or not 0 <= label.min() <= label.max() < p.shape[1]:
+        raise InputError(
+            f"The probabilities have shape {p.shape}. Give a row for each jet and a column for "
+            "each label, and leave out the jets in no class."
+        )
+    for signal in (k for k in np.unique(label).astype(int).tolist() if k != background):
+        pair = (label == signal) | (label == background)
+        own, total = p[pair, signal], p[pair, signal] + p[pair, background]
+        scores = np.divide(own, total, out=np.full(len(own), 0.5), where=total != 0)
+        found[signal] = rejection(label[pair] == signal, scores, efficiency, weight[pair])
+    return found
+
+
+def passing(passes: np.ndarray, weights: np.ndarray) -> Passing:
+    """With the binomial error, in its form for weighted counts."""
+    total, squares = weights.sum(), np.square(weights)
+    if (share := float(weights[passes].sum() / total)) <= 0:
+        return Passing(min(float(_POISSON_LIMIT * squares.sum() / total**2), 1.0), None, True)
+    return Passing(share, float(math.sqrt(squares @ np.square(passes - share)) / total), False)
+
+
+def roc(
+    labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """The background and the signal efficiency at every distinct threshold, from 0 to 1."""
-    background, signal = _survivors(*_checked(labels, scores))
+    background, signal, _ = _survivors(*_checked(labels, scores, weights))
     return background / background[-1], signal / signal[-1]
 
 
-def one_versus_one_auc(labels: ArrayLike, probabilities: ArrayLike) -> float:
+def one_versus_one_auc(
+    labels: ArrayLike, probabilities: ArrayLike, weights: ArrayLike | None = None
+) -> float:
     """The AUC of a class's probability against one other class, averaged over ordered pairs."""
     labels, probabilities = np.asarray(labels), np.asarray(probabilities)
     members = {label: np.flatnonzero(labels == label) for label in np.unique(labels).astype(int)}
     if len(members) < 2:
         raise InputError("The labels hold fewer than two classes. Give jets of at least two.")
-    areas = []
+    areas, weight = [], _weights(weights, labels)
     for signal, other in itertools.permutations(members, 2):
         both = np.concatenate([members[signal], members[other]])
-        areas.append(_area(*_survivors(labels[both] == signal, probabilities[both, signal])))
+        left = _survivors(labels[both] == signal, probabilities[both, signal], weight[both])
+        areas.append(_area(*left[:2]))
     return float(np.mean(areas))
 
 
-def _survivors(is_signal: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The background and signal jets above each threshold. Tied jets pass or fail together."""
+def check_efficiency(efficiency: float) -> None:
+    if not 0 < efficiency < 1:
+        raise InputError(
+            f"The working point is {efficiency:g}. Give a signal efficiency between 0 and 1, such "
+            "as 0.8."
+        )
+
+
+def _survivors(
+    is_signal: np.ndarray, scores: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The background and the signal that pass each threshold, after a first 0, and the thresholds.
+
+    Tied jets pass or fail together.
+    """
     order = np.argsort(-scores)
     ranked = scores[order]
     last_of_tie = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))
-    signal = np.cumsum(is_signal[order])[last_of_tie]
-    return np.append(0, last_of_tie + 1 - signal), np.append(0, signal)
+    background, signal = (
+        np.append(0, np.cumsum((weights * own)[order])[last_of_tie])
+        for own in (~is_signal, is_signal)
+    )
+    if not (background[-1] > 0 and signal[-1] > 0):
+        raise InputError("The weights of a class add up to 0 or less. Give more jets.")
+    return background, signal, ranked[last_of_tie]
+
+
+def _weights(weights: ArrayLike | None, labels: np.ndarray) -> np.ndarray:
+    weight = np.ones(labels.shape) if weights is None else np.asarray(weights, np.float64)
+    if weight.shape != labels.shape or not np.isfinite(weight).all():
+        raise InputError(f"Give one finite weight for each of the {len(labels):,} jets.")
+    return weight
 
 
 def _area(background: np.ndarray, signal: np.ndarray) -> float:
     return float(np.trapezoid(signal / signal[-1], background / background[-1]))
 
 
-def _checked(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+def _checked(
+    labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     label, score = np.asarray(labels), np.asarray(scores, np.float64)
     if score.ndim == 2 and score.shape[1] == 2:
         score = score[:, 1]
@@ -106,4 +213,4 @@ def _checked(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarr
         raise InputError(
             f"The score of jet {np.isnan(score).argmax()} is NaN. Leave out the bad jets first."
         )
-    return label == 1, score
+    return label == 1, score, _weights(weights, label)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from foretrain.training.sharding import keep_rows_sharded
-from particlevit_jax.jets.table import TYPE, TYPES
+from particlevit_jax.jets.table import COLUMNS, TYPE, TYPES
 
 NORM_EPSILON = 2.0**-23  # PyTorch's default in float32, which the original keeps.
 
@@ -35,6 +35,10 @@ class Architecture:
     dtype: str = "float32"  # Of the products. Weights, norms and the residual stream are float32.
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
     attention: str = "xla"  # Or "cudnn".
+    # Ours: columns after the nine, scaled likewise. Training fills these in from its jets.
+    features: tuple[str, ...] = ()
+    feature_shift: tuple[float, ...] = ()
+    feature_scale: tuple[float, ...] = ()
 
     @property
     def head_length(self) -> int:
@@ -48,7 +52,7 @@ class Architecture:
     def parameter_count(self) -> int:
         d = self.width
         block = 4 * d * d + 3 * d * self.hidden + 4 * d + 2 * self.head_length
-        return self.depth * block + 25 * d + self.classes * (d + 1)
+        return self.depth * block + (25 + len(self.features)) * d + self.classes * (d + 1)
 
     def flops_per_jet(self, particles: float, particles_squared: float) -> float:
         """Of training, from the mean number of particles per jet and the mean of its square.
@@ -60,7 +64,7 @@ class Architecture:
         tokens, pairs = particles + 1, particles_squared + 2 * particles + 1
         block = tokens * (4 * d * d + feed_forward) + 2 * pairs * d
         last_block = tokens * (2 * d * d + 2 * d) + 2 * d * d + feed_forward
-        embedding, head = 8 * d * particles, d * self.classes
+        embedding, head = (8 + len(self.features)) * d * particles, d * self.classes
         return 6 * (embedding + (self.depth - 1) * block + last_block + head)
 
 
@@ -98,7 +102,10 @@ class ParticleViT(nnx.Module):
 
 
 class Embedding(nnx.Module):
-    """The sum of five terms: kinematics, type, vertex, and whether the last two were measured."""
+    """The sum of five terms: kinematics, type, vertex, and whether the last two were measured.
+
+    Further features are a sixth, which starts at zero.
+    """
 
     def __init__(self, config: Architecture, rngs: nnx.Rngs) -> None:
         self.config, d = config, config.width
@@ -109,6 +116,8 @@ class Embedding(nnx.Module):
         self.has_vertex = nnx.Param(jnp.zeros((2, d)))
         self.jet_has_vertex = nnx.Param(jnp.zeros((2, d)))
         self.class_token = nnx.Param(table(rngs.params(), (d,)))
+        if config.features:
+            self.features = nnx.Param(jnp.zeros((len(config.features), d)))
 
     def __call__(
         self, particles_RL9: jax.Array, is_class_RL: jax.Array, member_RJL: jax.Array
@@ -116,19 +125,22 @@ class Embedding(nnx.Module):
         shift = jnp.array([[self.config.input_shift]])
         scale = jnp.array([[self.config.input_scale]])
         is_particle_RL = member_RJL.any(axis=1) & ~is_class_RL
-        vertex_RL4 = particles_RL9[..., TYPE + 1 :]
+        vertex_RL4 = particles_RL9[..., TYPE + 1 : len(COLUMNS)]
         has_vertex_RL = (vertex_RL4 != 0).any(axis=-1) & is_particle_RL
         jet_has_vertex_RJ1 = (member_RJL & has_vertex_RL[:, None]).any(axis=-1, keepdims=True)
         jet_has_vertex_RL = (member_RJL & jet_has_vertex_RJ1).any(axis=1)
 
         # As one product with one-hot inputs, because a lookup's gradient is a slow scatter.
-        terms = (
+        terms = [
             ((particles_RL9[..., :TYPE] - shift) / scale, self.kinematics.kernel[...]),
             (vertex_RL4, self.vertex.kernel[...]),
             (_one_hot(particles_RL9[..., TYPE], len(TYPES)), self.types[...]),
             (_one_hot(has_vertex_RL, 2), self.has_vertex[...] + self._bias()),
             (_one_hot(jet_has_vertex_RL, 2), self.jet_has_vertex[...]),
-        )
+        ]
+        if self.config.features:
+            centred = particles_RL9[..., len(COLUMNS) :] - jnp.array([[self.config.feature_shift]])
+            terms += [(centred / jnp.array([[self.config.feature_scale]]), self.features[...])]
         inputs = jnp.concatenate([inputs for inputs, _ in terms], axis=-1)
         inputs = jnp.where(is_particle_RL[..., None], inputs, 0)
         inputs = jnp.concatenate([inputs, is_class_RL[..., None]], axis=-1)

@@ -8,16 +8,19 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from foretrain import training
-from foretrain.io import InputError
+from foretrain.io import InputError, terminal
 from foretrain.training.config import require_choice, require_range
-from particlevit_jax import checkpoints
+from particlevit_jax import checkpoints, features
 from particlevit_jax.jets import sample
+from particlevit_jax.jets.plausibility import doubts
 from particlevit_jax.jets.splits import Splits, open_splits
 from particlevit_jax.jets.stream import LANES, WINDOW_JETS, Stream
-from particlevit_jax.jets.table import COLUMNS, ETA, MAX_PARTICLES, PHI, Jets
+from particlevit_jax.jets.table import COLUMNS, ETA, MAX_PARTICLES, NO_TYPE, PHI, TYPE, Jets
+from particlevit_jax.jets.views import JetViews
 from particlevit_jax.losses import CrossEntropy, by_class
 from particlevit_jax.model import ParticleViT
 from particlevit_jax.packing import Packer
+from particlevit_jax.weighting import Weighting, weighting_for
 
 _SMALLEST_EVALUATION_BATCH = 256
 
@@ -26,7 +29,7 @@ def default_config() -> ConfigDict:
     config = checkpoints.ParticleViTWeights().default_config()
     config.family = "particlevit_jax.family:ParticleViTFamily"
     config.data = {
-        "path": sample.NAME,  # A file, a folder, a glob, or the embedded jets.
+        "path": sample.NAME,  # A file, a folder, a glob, a description, or the embedded jets.
         "datasets": (),  # The subfolders of `path` to use; all by default.
         # For each class, the files' labels that make it up, as in ((4, 5), (0,)). Jets with other
         # labels are left out. By default each label is a class.
@@ -38,6 +41,10 @@ def default_config() -> ConfigDict:
         "skip_bad_jets": False,
         "flips": False,  # Mirror each training jet in eta and in phi, at random.
         "particle_limits": (),  # Cut each training jet to one of these numbers, at random.
+        "hide_types": 0.0,  # The share of training jets whose particles lose their types.
+        # Variables in which the classes get one spectrum: kept columns, "pt" or "mass".
+        "reweight": (),
+        "reweight_bins": 0,  # For each variable. 0 takes as many as the jets can fill.
         "window": WINDOW_JETS,  # Jets shuffled together. Two windows are held in memory.
         "prepare": True,  # Keep a copy of a large corpus in the cache, which is faster to read.
     }
@@ -65,6 +72,10 @@ def training_counts(config: ConfigDict, splits: Splits) -> np.ndarray:
 
 
 def task_on(family: training.Family, config: ConfigDict, splits: Splits) -> training.Task:
+    config, initial_params = features.with_features(family, config, splits.survey)
+    weighting = weighting_of(config, splits)
+    if splits.files and not jax.process_index():
+        _warn_once(splits, tuple(notes_on(config, splits)))
     architecture, data = family.architecture_of(config.model.to_dict()), config.data
     counts = splits.survey.counts[splits.survey.counts > 0]
     longest = data.max_particles
@@ -81,7 +92,7 @@ def task_on(family: training.Family, config: ConfigDict, splits: Splits) -> trai
         total = min(len(splits.sets["val"]), data.validation_jets)
         stream = Stream(splits.sets["val"], seed=0, window=min(total, data.window))
         packer = Packer.for_jets(counts, longest, data.row_length)
-        validation = functools.partial(_validation_batch, stream, packer, size, total)
+        validation = functools.partial(_validation_batch, stream, packer, weighting, size, total)
         validation_batches = -(-total // size)
 
     counts = training_counts(config, splits)
@@ -102,27 +113,57 @@ def task_on(family: training.Family, config: ConfigDict, splits: Splits) -> trai
             data.flips,
             tuple(data.particle_limits),
             data.get("prepare", True),
+            data.get("hide_types", 0.0),
+            weighting,
         ),
+        initial_params=initial_params,
         description=description,
         validation=validation,
         validation_batches=validation_batches,
         details=functools.partial(by_class, description["class_names"]),
         flops_per_example=stated if family.model is ParticleViT else 0.0,
-        unpadded=functools.partial(_unpadded, counts),
+        unpadded=functools.partial(_unpadded, counts, splits.survey.particles.shape[1]),
         cpu_rows=packer.cpu_rows,
         data_files={name: entry.signature for name, entry in splits.files.items()},
     )
 
 
-def _unpadded(counts: np.ndarray) -> list[tuple[float, training.Batch]]:
+def notes_on(config: ConfigDict, splits: Splits) -> list[str]:
+    """What a user should know of these jets before trusting a model trained on them."""
+    notes = doubts(splits.survey)
+    if no_class := sum(entry.left_out.get("no_class", 0) for entry in splits.files.values()):
+        notes.append(f"{no_class:,} jets are in no class, and are left out.")
+    if any(entry.description for entry in splits.files.values()):
+        absent = set(range(len(splits.class_names))).difference(splits.labels_present)
+        notes += [f"No training jet is in the class {splits.name_of(k)}." for k in sorted(absent)]
+    if weighting := weighting_of(config, splits):
+        notes += weighting.notes(splits)
+    return notes
+
+
+def weighting_of(config: ConfigDict, splits: Splits) -> Weighting | None:
+    names, bins = config.data.get("reweight", ()), config.data.get("reweight_bins", 0)
+    if not 0 <= bins <= 1000:
+        raise InputError(f"config.data.reweight_bins is {bins}. Give a value from 0 to 1000.")
+    return _weighting(splits, config.model.classes, tuple(dict.fromkeys(map(str, names))), bins)
+
+
+@functools.lru_cache(maxsize=2)  # Seeds, and a study's runs, follow each other on the same jets.
+def _warn_once(splits: Splits, notes: tuple[str, ...]) -> None:
+    for note in notes:
+        terminal.warn(note)
+
+
+_weighting = functools.lru_cache(maxsize=2)(weighting_for)
+
+
+def _unpadded(counts: np.ndarray, columns: int) -> list[tuple[float, training.Batch]]:
     """Three lone jets, weighted so that any cost up to quadratic in the length has its mean."""
     step = max(1, round(counts.std()))
     lengths = max(round(counts.mean()), step + 1) + step * np.array([-1, 0, 1])
     moments = [1, counts.mean(), np.square(counts).mean()]
     shares = np.linalg.solve(np.vander(lengths, increasing=True).T, moments).tolist()
-    jets = (
-        Jets(np.ones((n, len(COLUMNS)), np.float32), np.array([n]), np.zeros(1)) for n in lengths
-    )
+    jets = (Jets(np.ones((n, columns), np.float32), np.array([n]), np.zeros(1)) for n in lengths)
     batches = (Packer(int(one.counts[0]) + 1, 1, 0, 0).pack(one)[0] for one in jets)
     return list(zip(shares, batches, strict=True))
 
@@ -157,6 +198,8 @@ def splits_from(config: ConfigDict) -> Splits:
     require_range(config, 0, 4096, "data.row_length")
     require_range(config, 0, 10**9, "data.validation_jets")
     require_range(config, 0, 0.45, "data.hold_out")
+    if "hide_types" in data:
+        require_range(config, 0, 1, "data.hide_types")
     require_range(config, LANES, 10**9, "data.window")
     if not all(isinstance(limit, int) and limit > 0 for limit in data.particle_limits):
         raise InputError("config.data.particle_limits must be positive whole numbers. Correct it.")
@@ -190,16 +233,22 @@ class _TrainingBatches:
     flips: bool
     particle_limits: tuple[int, ...]
     prepare: bool
+    hide_types: float
+    weighting: Weighting | None
 
     def __call__(self, step: int, host: int, hosts: int) -> training.Batch:
         if step and self.prepare:  # The first batch alone is asked for to size a run.
             self.stream.prepare()
         first, share = step * self.size, -(-self.size // hosts)
         views, positions = self.stream.locate(first, first + self.size, host, hosts)
-        if not (self.particle_limits or self.flips):
-            return self.packer.pack(views, share)[0]
+        batch, places = self.packer.pack(self._altered(views, step, positions - first), share)
+        return batch | _importance(self.weighting, views, batch, places)
+
+    def _altered(self, views: JetViews, step: int, mine: np.ndarray) -> Jets | JetViews:
+        if not (self.particle_limits or self.flips or self.hide_types):
+            return views
         # Drawn for the whole batch, so that a jet's luck does not depend on its host.
-        random, mine = np.random.default_rng((self.seed, step, 1, 1)), positions - first
+        random = np.random.default_rng((self.seed, step, 1, 1))
         jets = views.gathered()
         if self.particle_limits:
             jets = jets.hardest(random.choice(self.particle_limits, self.size)[mine])
@@ -207,14 +256,34 @@ class _TrainingBatches:
             signs = 1 - 2 * random.integers(2, size=(self.size, 2)).astype(np.float32)
             for column in (ETA, PHI):
                 jets.particles[:, column] *= np.repeat(signs[mine, column - ETA], jets.counts)
-        return self.packer.pack(jets, share)[0]
+        if self.hide_types:
+            hidden = (random.random(self.size) < self.hide_types)[mine]
+            jets.particles[np.repeat(hidden, jets.counts), TYPE] = NO_TYPE
+        return jets
+
+
+def _importance(
+    weighting: Weighting | None, jets: JetViews, batch: training.Batch, places: np.ndarray
+) -> training.Batch:
+    if weighting is None:
+        return {}
+    importance = np.zeros_like(batch["weights"])
+    importance.flat[places[places >= 0]] = weighting(jets)[places >= 0]
+    return {"importance": importance}
 
 
 def _validation_batch(
-    stream: Stream, packer: Packer, size: int, total: int, number: int, host: int, hosts: int
+    stream: Stream,
+    packer: Packer,
+    weighting: Weighting | None,
+    size: int,
+    total: int,
+    number: int,
+    host: int,
+    hosts: int,
 ) -> training.Batch:
     jets, positions = stream.locate(number * size, min((number + 1) * size, total), host, hosts)
     batch, places = packer.pack(jets, -(-size // hosts))
     numbers = np.zeros_like(batch["labels"])
     numbers.flat[places[places >= 0]] = positions[places >= 0] % size
-    return batch | {"numbers": numbers}
+    return batch | {"numbers": numbers} | _importance(weighting, jets, batch, places)

@@ -25,9 +25,20 @@ app = typer.Typer()
 jets_app = typer.Typer(help="Jets to train on.", no_args_is_help=True)
 app.add_typer(jets_app, name="jets")
 
-_JETS = 'Jets: a file, a folder, a quoted glob, or "sample" for the embedded ones.'
+_JETS = (
+    'Jets: a file, a folder, a quoted glob, a .toml description, or "sample" for the embedded ones.'
+)
 Jets = Annotated[str, typer.Argument(help=_JETS)]
+Rows = Annotated[str, typer.Option(help="The .npz, .parquet or .root file to write.")]
 Out = Annotated[str, typer.Option(help="The folder to write. What it holds is resumed.")]
+
+
+def _several(text: str, metavar: str) -> Any:
+    return typer.Option(help=f"{text} Comma-separated.", metavar=metavar)
+
+
+def _split(given: list[str] | None) -> list[str]:
+    return [word.strip() for one in given or () for word in one.split(",") if word.strip()]
 
 
 @app.command(context_settings=WITH_OVERRIDES)
@@ -42,23 +53,51 @@ def finetune(
         bool, typer.Option("--from-scratch", help="The control: the architecture, untrained.")
     ] = False,
     background: Annotated[
-        int | None, typer.Option(help="The label to reject. Default: the lowest.")
+        str | None, typer.Option(help="The class or label to reject. Default: QCD, or the lowest.")
+    ] = None,
+    reweight: Annotated[
+        list[str] | None, _several("Give the classes one spectrum in these variables.", "NAMES")
+    ] = None,
+    working_points: Annotated[
+        list[str] | None, _several("Signal efficiencies to report, as in 0.7,0.99.", "SHARES")
+    ] = None,
+    against: Annotated[
+        list[str] | None, _several("Variables to show the rejection across.", "NAMES")
+    ] = None,
+    mass: Annotated[
+        str | None, typer.Option(help="The variable whose sculpting is shown.", metavar="NAME")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Train a jet tagger from a backbone, and report its figures on test jets."""
+    """Train a jet tagger from a backbone, and report its figures on test jets.
+
+    A variable is a column that the description keeps, or pt or mass, from the particles.
+    """
     with distributed.joined() as leader:
         from foretrain.io import terminal
+        from foretrain.io.numbers import parse_number
         from foretrain.training import find_family
         from launch.config_files import load_config, overridden, parse_overrides
 
         family = find_family(settings := load_config(config))
-        settings = overridden(family.finetune_config(settings), parse_overrides(context.args))
-        given = {"seeds": (seeds, 1), "from_scratch": (from_scratch, False)}
+        overrides: dict[str, Any] = {"data.reweight": _split(reweight)} if reweight else {}
+        overrides |= parse_overrides(context.args)
+        settings = overridden(family.finetune_config(settings), overrides)
+        points = [parse_number(point, "--working-points") for point in _split(working_points)]
+        given = {
+            "seeds": (seeds, 1),
+            "from_scratch": (from_scratch, False),
+            "background": (
+                int(background) if background and background.isdecimal() else background,
+                None,
+            ),
+            "working_points": (points, []),
+            "against": (_split(against), []),
+            "mass": (mass, None),
+        }
         options: dict[str, Any] = {
             k: value for k, (value, usual) in given.items() if value != usual
         }
-        options |= {} if background is None else {"background": background}
         results = family.finetune(checkpoint, data, workdir, config=settings, **options)
     if not leader:
         return
@@ -69,7 +108,7 @@ def finetune(
     elif is_tagger:
         from particlevit_jax import report
 
-        terminal.print_table(report.HEADER, report.result_rows(results))
+        terminal.print_table(*report.result_table(results))
     else:
         print_summary(results)
 
@@ -78,7 +117,7 @@ def finetune(
 def score(
     checkpoint: Checkpoint,
     jets: Jets,
-    out: Annotated[str, typer.Option(help="The .npz file to write.")],
+    out: Rows,
     config: FamilyConfig = None,
 ) -> None:
     """Write each jet's class probabilities, in input order, or what a fork's family scores."""
@@ -88,6 +127,19 @@ def score(
     family = find_family(configured(config or "jets_finetune", []))
     count = family.score(checkpoint, jets, out)
     terminal.say(f"Wrote the scores of {count:,} {family.unit} to {out}.")
+
+
+@app.command()
+def embed(checkpoint: Checkpoint, jets: Jets, out: Rows, config: FamilyConfig = None) -> None:
+    """Write the class token's vector for each jet, for probes and anomaly searches."""
+    import particlevit_jax
+    from foretrain.io import terminal
+    from foretrain.training import find_family
+
+    family = find_family(configured(config or "jets_finetune", []))
+    if not isinstance(family, particlevit_jax.ParticleViTFamily):
+        raise InputError(f"{family.name} has no class token. Give a ParticleViT, or a fork of it.")
+    terminal.say(f"Wrote the embeddings of {family.embed(checkpoint, jets, out):,} jets to {out}.")
 
 
 @jets_app.command()
@@ -126,16 +178,26 @@ def inspect(
     classes: Annotated[int, typer.Option(help="A label must lie below this.")] = 210,
     as_json: Json = False,
 ) -> None:
-    """Show counts, labels, multiplicities and histograms, and name any bad file and row."""
+    """Show counts, labels, multiplicities and histograms, and name any bad file and row.
+
+    For a file of an unknown layout, it prints a draft description instead.
+    """
     import particlevit_jax
     from foretrain.io import terminal
 
     found = particlevit_jax.inspect(jets, classes=classes)
     if as_json:
         terminal.print_json(found)
-    else:
+    elif found["draft"]:
+        terminal.print_text(found["draft"])
+    elif found["files"]:
         _print_inspection(found)
-    for problem in found["problems"]:
+    if found["draft"]:
+        raise InputError(
+            f"{jets} has an unknown layout, so it needs a description. Save the draft, as with "
+            "`> jets.toml`, check it, and give that file in place of the jets."
+        )
+    for problem in (*found["warnings"], *found["problems"]):
         terminal.warn(problem)
     if found["problems"]:
         raise InputError(
@@ -190,11 +252,16 @@ def _print_inspection(found: Mapping[str, Any]) -> None:
         ["format", "split", "files", "jets"],
         [[*key, len(sizes), f"{sum(sizes):,}"] for key, sizes in groups.items()],
     )
+    if found["cut_jets"]:
+        print(f"\nAnother {found['cut_jets']:,} jets fail `select`.")
     print()
+    weighted = any("weight" in one for one in found["labels"])
+    sums = {"weight": ".4g", "effective_jets": ",.0f", "negative_weights": ","} if weighted else {}
     terminal.print_table(
-        ["label", "class", "jets"],
+        ["label", "class", "jets", *(key.replace("_", " ") for key in sums)],
         [
             ["none" if one["label"] is None else one["label"], one["name"], f"{one['jets']:,}"]
+            + [format(one.get(key, 0), style) for key, style in sums.items()]
             for one in found["labels"]
         ],
     )
@@ -213,7 +280,7 @@ def _print_inspection(found: Mapping[str, Any]) -> None:
                 _bars(h["counts"]),
                 h["range"][1],
             ]
-            for name, h in found["histograms"].items()
+            for name, h in (*found["histograms"].items(), *found["features"].items())
         ],
     )
 

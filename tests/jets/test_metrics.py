@@ -60,3 +60,43 @@ def test_lorentznets_published_figures(reference_data):
     found = metrics.tagging(table[:, 0], table[:, 2])
     expected = (0.84424, 0.916135, 43.159258, 112.866817)
     assert (found.accuracy, found.auc, found.r50, found.r30) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("efficiency", [0.1, 0.7, 0.995])
+def test_weighted_figures_agree_with_scikit_learn_at_any_working_point(efficiency):
+    random = np.random.default_rng(1)
+    labels, weights = random.integers(2, size=3000), 1e-9 * random.lognormal(0, 1, 3000)
+    scores = np.round(random.normal(0.4 + 0.1 * labels, 0.2), 3)
+    found, weighted = metrics.tagging(labels, scores, weights=weights), {"sample_weight": weights}
+    assert found.auc == pytest.approx(oracle.roc_auc_score(labels, scores, **weighted))
+    assert found.accuracy == pytest.approx(oracle.accuracy_score(labels, scores > 0.5, **weighted))
+    passed, signal, cuts = oracle.roc_curve(labels, scores, drop_intermediate=False, **weighted)
+    point = metrics.rejection(labels, scores, efficiency, weights)
+    first = np.argmax(signal > efficiency)
+    assert (point.value, point.threshold) == pytest.approx((1 / passed[first], cuts[first]))
+
+
+def test_the_weighted_error_is_the_scatter_of_the_background_with_negative_weights_too():
+    random, labels = np.random.default_rng(0), np.repeat([1, 0], [200, 3000])
+    signal, draws = random.normal(1.5, 1, 200), []
+    for _ in range(300):
+        weights = np.append(np.ones(200), random.choice([3, 1, -1], 3000, p=[0.2, 0.7, 0.1]))
+        scores = np.append(signal, random.normal(size=3000))
+        draws.append(metrics.rejection(labels, scores, 0.7, weights))
+    scatter = np.std([draw.value for draw in draws])
+    assert np.mean([draw.error for draw in draws]) == pytest.approx(scatter, rel=0.12)
+
+
+def test_each_class_is_ranked_against_the_background_alone():
+    random = np.random.default_rng(0)
+    p = random.dirichlet(np.ones(3), 900)
+    labels = (p.cumsum(axis=1) < random.random((900, 1))).sum(axis=1)
+    found = metrics.class_rejections(labels, p, 0.6, background=1)
+    pair = labels != 0
+    passed, signal, _ = oracle.roc_curve(
+        labels[pair] == 2, p[pair, 2] / (p[pair, 2] + p[pair, 1]), drop_intermediate=False
+    )
+    assert list(found) == [0, 2]
+    assert found[2].value == pytest.approx(1 / passed[np.argmax(signal > 0.6)])
+    with pytest.raises(InputError, match="between 0 and 1"):
+        metrics.class_rejections(labels, p, 60)
