@@ -170,6 +170,10 @@ def _write(
             yield {column: found if headless else softmax(found), **jets.kept}
 
     score_files.write_rows(out, empty, parts(), sum(sizes), about)
+    if len(list_files(source)) > len(files):
+        terminal.warn(
+            f"{out} now lies among the files of {source}. Move it, or it is read as jets."
+        )
     if cut := sum(entry.left_out.get("cut", 0) for entry in entries):
         terminal.say(f"{cut:,} jets fail `select`, and have no row.")
     if no_class := sum(entry.left_out.get("no_class", 0) for entry in entries):

@@ -221,7 +221,8 @@ def _sculpting(
     if len(np.unique(mass[background])) < 2:
         return None
     count = int(np.clip(np.sqrt(len(background)), 8, _MOST_MASS_BINS))
-    edges = np.histogram_bin_edges(mass[finite], count, np.quantile(mass[finite], [0.002, 0.998]))
+    low, high = np.quantile(mass[finite], [0.002, 0.998]).tolist()
+    edges = np.histogram_bin_edges(mass[finite], count, (low, high))
 
     def spectrum(jets: np.ndarray) -> np.ndarray:
         inside = mass[jets].clip(edges[0], edges[-1])

@@ -84,7 +84,7 @@ def finetune(
         overrides |= parse_overrides(context.args)
         settings = overridden(family.finetune_config(settings), overrides)
         points = [parse_number(point, "--working-points") for point in _split(working_points)]
-        given = {
+        given: dict[str, tuple[Any, Any]] = {
             "seeds": (seeds, 1),
             "from_scratch": (from_scratch, False),
             "background": (

@@ -60,7 +60,7 @@ def list_files(source: paths.PathLike, datasets: Sequence[str] = ()) -> Files:
 
 def _described_files(described: description.Description) -> Files:
     """In the order of its patterns, and then of their names."""
-    home, found = described.path.parent.absolute(), []
+    home, found = described.path.parent.resolve(), []
     for pattern in described.files:
         whole = home / Path(pattern).expanduser()
         if whole.exists():  # Perhaps with brackets in its name.
@@ -68,7 +68,7 @@ def _described_files(described: description.Description) -> Files:
         else:
             wanted = Path(glob.escape(str(home))) / Path(pattern).expanduser()
             matches = list(map(Path, glob.glob(str(wanted), recursive=True)))  # noqa: PTH207
-        if not (matches := [path for path in matches if _is_ntuple(path)]):
+        if not (matches := [path for path in matches if path.suffix.lower() in SUFFIXES]):
             raise InputError(
                 f"{described.path}: files = {pattern!r} matches no {', '.join(SUFFIXES)} file. "
                 f"A relative path starts from {home}. Correct it."
@@ -76,14 +76,6 @@ def _described_files(described: description.Description) -> Files:
         found += sorted(map(os.path.normpath, matches), key=_natural_order)
     root = os.path.commonpath([Path(path).parent for path in found])
     return {Path(p).relative_to(root).as_posix(): Described(Path(p), described) for p in found}
-
-
-def _is_ntuple(path: Path) -> bool:
-    """The grid names files like `user.output.root.1`."""
-    return path.is_file() and (
-        path.suffix.lower() in SUFFIXES
-        or (".root" in path.suffixes[-2:-1] and path.suffix[1:].isdecimal())
-    )
 
 
 def training_files(source: paths.PathLike, datasets: Sequence[str] = ()) -> Files:

@@ -13,9 +13,9 @@ def doubts(jets: Jets) -> list[str]:
     """A sentence for each, judged by medians, so that a few odd jets raise none."""
     jets = jets.take(np.arange(0, len(jets), 1 + len(jets) // _JUDGED_JETS))
     jets = emptied(jets, faults := find_faults(jets))
-    values, found = jets.particles.astype(np.float64), []
     if len(faults) == len(jets):
-        return found
+        return []
+    values, found = jets.particles.astype(np.float64), []
     with np.errstate(over="ignore"):
         pt = np.median(np.bincount(jets.owners, np.exp(values[:, LOG_PT]))[np.unique(jets.owners)])
     if pt > _HIGHEST_PT:
