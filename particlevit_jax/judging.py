@@ -175,7 +175,7 @@ def dependence(test: Scored, asked: Questions, kept: Collection[str]) -> dict[st
         for name in asked.against
     }
     sculpting = _sculpting(test.variables[asked.mass], test.weights, is_background, cuts)
-    titles = {n: n if n in kept else f"{n} of the particles (GeV)" for n in test.variables}
+    titles = {n: n if n in kept else f"Jet {n}, from its particles (GeV)" for n in test.variables}
     return {
         "profiles": {n: {"title": titles[n], **one} for n, one in profiles.items() if one},
         "sculpting": sculpting and {"title": titles[asked.mass], **sculpting},

@@ -60,10 +60,15 @@ def profile_figure(profile: Mapping[str, Any], background: str) -> Figure:
         for index, cut in enumerate(profile["cuts"]):
             style: dict[str, Any] = {"color": f"C{index}", "fmt": "o", "ms": 4, "lw": 1.2}
             share, error, is_limit = _shares(cut["background_passing"])
-            upper.errorbar(middles, 1 / share, error / share**2, halves, label=_title(cut), **style)
-            upper.plot(middles[is_limit], 1.12 / share[is_limit], "^", color=f"C{index}")
+            shift = 0.08 * (index - (len(profile["cuts"]) - 1) / 2)  # So that none hides another.
+            at, style["xerr"] = (
+                middles + shift * halves,
+                np.outer([1 + shift, 1 - shift], halves).clip(0),
+            )
+            upper.errorbar(at, 1 / share, error / share**2, label=_title(cut), **style)
+            upper.plot(at[is_limit], 1.12 / share[is_limit], "^", color=f"C{index}")
             share, error, is_limit = _shares(cut["signal_passing"])
-            lower.errorbar(middles, share * ~is_limit, error, halves, **style)
+            lower.errorbar(at, share * ~is_limit, error, **style)
         upper.set(yscale="log", ylabel=f"Rejection of {literal(background)}")
         upper.set_ylim(bottom=1)
         upper.yaxis.set_major_formatter("{x:g}")
@@ -80,7 +85,7 @@ def sculpting_figure(sculpting: Mapping[str, Any], background: str) -> Figure:
         label = f"{literal(background)}, uncut ({sculpting['jets']:,} jets)"
         axes.stairs(sculpting["before"], edges, fill=True, color=GREY, alpha=0.3, label=label)
         for index, cut in enumerate(cuts):
-            label = f"passing {_title(cut)} ({cut['jets']:,})"
+            label = f"{literal(background)} that passes for {_title(cut)} ({cut['jets']:,})"
             axes.stairs(cut["spectrum"], edges, color=f"C{index}", lw=1.5, label=label)
         if len({cut["signal"] for cut in cuts}) == 1:
             label = f"{literal(cuts[0]['signal'])}, uncut"

@@ -253,6 +253,8 @@ class _Entries:
             return flat if several is None else np.repeat(flat, several)
         if value.ndim == 2 and several is not None and np.array_equal(_lengths(value)[0], several):
             return flat
+        if value.ndim == 2 and several is None and (_lengths(value)[0] == 1).all():
+            return flat  # A column of shape (jets, 1).
         raise expression.error(
             "does not give one value for each jet. Choose one of its list, as in x[0], or use sum, "
             "len, any, all, min or max. For several jets in an entry, see docs/ntuples.md"

@@ -84,7 +84,7 @@ def read_description(path: Path) -> Description:
     if len(text) > _MOST_CHARACTERS:
         raise InputError(f"{path} is over a megabyte, so it is no description. Check the path.")
     try:
-        document = tomllib.loads(text)
+        document = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # As pasted from a page.
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f'{path} is not valid TOML: {error}. Text needs straight quotes, as in unit = "MeV".'

@@ -32,7 +32,7 @@ _SPELLINGS = {
 }
 _TRUTH = re.compile("truth|label|flavou?r|signal|class|target|^y$|^is_?[a-z]", re.IGNORECASE)
 _WORTH_KEEPING = re.compile(
-    r"^(event|evt|run|lumi)[a-z_]*$|(event|run)_?(number|no|id)$|jets?[_.](pt|m|mass|sdmass)$",
+    r"^(event|evt|run|lumi)[a-z_]*$|(event|run)[_./]?(number|no|id)$|(?<!gen)jets?[_./](pt|m|mass|sdmass)$",
     re.IGNORECASE,
 )
 _MOST_CLASSES, _LISTED = 12, 60

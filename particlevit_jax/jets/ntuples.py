@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,21 +21,27 @@ _STEP_BYTES = 2**25
 
 
 def plain(array: Any) -> Any:
-    """With lists of any length, and nothing missing: a missing list is empty, a number NaN."""
+    """With lists of any length, and nothing missing: a missing list is empty, a number NaN,
+    and a truth false."""
+    if "categorical" in str(array.type):
+        array = awkward.from_categorical(array)
     array = awkward.from_regular(array, axis=None) if array.ndim > 1 else array
     if "?" not in (kind := str(array.type)) and "option" not in kind:
         return array
-    for axis in range(array.ndim - 1):
-        if awkward.any(awkward.is_none(array, axis), axis=None):
-            array = awkward.fill_none(array, [], axis)
-    if awkward.any(awkward.is_none(array, -1), axis=None):
-        array = awkward.fill_none(array, "" if "string" in kind else np.nan, -1)
-    return awkward.drop_none(array)
+    lengths = []
+    while array.ndim > 1:
+        lengths.append(awkward.to_numpy(awkward.fill_none(awkward.num(array), 0)))
+        array = awkward.flatten(array)
+    if awkward.any(awkward.is_none(array)):
+        blank = {"string": "", "bool": False}.get(re.findall(r"\w+", kind)[-1], np.nan)
+        array = awkward.fill_none(array, blank)
+    return functools.reduce(awkward.unflatten, reversed(lengths), awkward.drop_none(array))
 
 
 class Ntuple:
     """An open table, with a row for each entry."""
 
+    path: Path
     tree = ""
     names: Mapping[str, Any]  # Every spelling of a branch, and where that branch is.
 
@@ -63,13 +70,15 @@ def open_ntuple(path: Path, tree: str = "") -> Iterator[Ntuple]:
     with formats.reading(path), contextlib.ExitStack() as stack:
         suffix = path.suffix.lower()
         if suffix in (".h5", ".hdf5"):
-            yield _Hdf5(stack.enter_context(h5py.File(path, locking=False)), tree, path)
+            ntuple: Ntuple = _Hdf5(stack.enter_context(h5py.File(path, locking=False)), tree)
         elif suffix == ".npz":
-            yield _Npz(stack.enter_context(np.load(path, allow_pickle=False)))
+            ntuple = _Npz(stack.enter_context(np.load(path, allow_pickle=False)))
         elif suffix == ".parquet":
-            yield _Parquet(stack.enter_context(path.open("rb")))
+            ntuple = _Parquet(stack.enter_context(path.open("rb")))
         else:
-            yield _in_root_file(stack.enter_context(path.open("rb")), tree, path)
+            ntuple = _in_root_file(stack.enter_context(path.open("rb")), tree, path)
+        ntuple.path = path
+        yield ntuple
 
 
 def _in_root_file(handle: Any, tree: str, path: Path) -> Ntuple:
@@ -139,24 +148,31 @@ class _Parquet(Ntuple):
 
         # Unbuffered, it would hold a whole row group, which may be the whole file.
         self._file = pyarrow.parquet.ParquetFile(handle, buffer_size=2**20, pre_buffer=False)
-        self._none = awkward.from_arrow(self._file.schema_arrow.empty_table())
-        self.names = {".".join(path): path for path in _leaves(self._none)}
+        self.names = {".".join(path): path for path in _leaves(self._file.schema_arrow)}
 
     def entries(self, names: Collection[str]) -> int:
         return self._file.metadata.num_rows
 
     def chunks(self, names: Collection[str]) -> Iterator[Arrays]:
-        columns = sorted({self.names[name][0] for name in names})
-        for batch in self._file.iter_batches(formats.SCAN_JETS, columns=columns):
+        for batch in self._file.iter_batches(formats.SCAN_JETS, columns=self._columns(names)):
             yield self._fields(awkward.from_arrow(batch), names)
 
     def empty(self, names: Collection[str]) -> Arrays:
-        return self._fields(self._none, names)
+        none = self._file.schema_arrow.empty_table().select(self._columns(names))
+        return self._fields(awkward.from_arrow(none), names)
+
+    def _columns(self, names: Collection[str]) -> list[str]:
+        return sorted({self.names[name][0] for name in names})
 
 
-def _leaves(records: Any, path: tuple[str, ...] = ()) -> list[tuple[str, ...]]:
-    below = [leaf for name in records.fields for leaf in _leaves(records[name], (*path, name))]
-    return below or [path]
+def _leaves(fields: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    """Through an Arrow schema's lists and structs."""
+    for field in fields:
+        kind = field.type
+        while hasattr(kind, "storage_type") or hasattr(kind, "value_type"):
+            kind = kind.storage_type if hasattr(kind, "storage_type") else kind.value_type
+        own = (*path, field.name)
+        yield from _leaves(kind.fields, own) if hasattr(kind, "fields") else [own]
 
 
 class _Rectangular(Ntuple):
@@ -166,7 +182,10 @@ class _Rectangular(Ntuple):
         sizes = {len(self.names[name][0]): name for name in names}
         if len(sizes) > 1:
             lengths = (f"{name} has {size:,}" for size, name in sizes.items())
-            raise formats.LayoutError(f"its arrays differ in their entries ({listing(lengths)})")
+            raise InputError(
+                f"The arrays of {self.path} differ in length: {listing(lengths)}. Name only those "
+                "with a row for each entry."
+            )
         return next(iter(sizes), 0)
 
     def _read(self, names: Collection[str], start: int, stop: int) -> Arrays:
@@ -200,13 +219,9 @@ def _as_lists(block: np.ndarray) -> Any:
 
 
 class _Hdf5(_Rectangular):
-    def __init__(self, file: h5py.File, group: str, path: Path) -> None:
-        if group and group not in file:
-            raise InputError(
-                f"{path} has no group {group}. {suggest(group, file)} Or leave out `tree`."
-            )
-        top = file[group or "/"]
-        self.tree, found = group, [("", top)]
+    def __init__(self, file: h5py.File, group: str) -> None:
+        top = file[group] if group and group in file else file  # `tree` may be for ROOT files.
+        found = [("", top)]
         if isinstance(top, h5py.Group):
             top.visititems(lambda name, item: found.append((name, item)))
         names = {

@@ -6,6 +6,7 @@ import tomllib
 import awkward
 import h5py
 import numpy as np
+import pyarrow.parquet
 import pytest
 import uproot
 
@@ -201,6 +202,22 @@ def test_expressions(described, branches, text, answer):
 def test_a_fault_names_the_description_and_the_cause(described, branches, text, message):
     with pytest.raises(InputError, match=rf"jets\.toml.*{message}"):
         read_jets(described(text, branches | {"other": branches["c_eta"][:, 1:]}))
+
+
+def test_nulls_odd_names_and_columns_that_are_no_numbers(tmp_path):
+    angles = [[0.1, 0.2], None, [0.1, None], [0.1]]
+    table = {"pt": [[50.0, 20.0], None, [40.0, None], [9.0]], "eta": angles, "phi": angles}
+    table |= {"jet id": [7, 8, 9, None], "pass": [True, True, True, None], "label": [[0]] * 4}
+    table["unused"] = pyarrow.array([[("a", 1)]] * 4, pyarrow.map_(pyarrow.utf8(), pyarrow.int8()))
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet")
+    text = 'files = "a.parquet"\nkeep = ["jet id", "label"]\n'
+    text += 'particles = { pt = "pt", eta = "eta", phi = "phi", mass = 0 }\n'
+    (path := tmp_path / "a.toml").write_text(text + 'select = "pass and true"')
+    jets = read_jets(path)
+    assert jets.counts.tolist() == [2, 0, 1] and jets.kept["jet id"].tolist() == [7, 8, 9]
+    path.write_text(text)
+    with pytest.raises(InputError, match=r"jet id' has no value in .*, entry 3"):
+        read_jets(path)
 
 
 def test_a_wrong_tree_or_pattern_is_named(tmp_path, branches):
