@@ -203,19 +203,29 @@ class _TopReference(JetFile):
         return to_jets(np.roll(vectors[real], -1, axis=1), real.sum(axis=1), labels=labels)
 
 
-class _EnergyFlow(JetFile):
+class _Padded(JetFile):
+    """An array (jets, slots, 4) in a .npz file, and maybe one of labels."""
+
+    _KEYS: tuple[str, str]
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        particles, labels = self._KEYS
+        _require(arrays, particles)
+        self._particles, self._labels = arrays[particles], arrays.get(labels)
+        if self._particles.ndim != 3 or self._particles.shape[2] != 4:
+            raise LayoutError(
+                f"{particles} has shape {self._particles.shape}, not (jets, slots, 4)"
+            )
+        _within_limits(self._particles.shape)
+        self.jets = self.granule = len(self._particles)
+        _one_label_each(self._labels, self.jets, labels)
+
+
+class _EnergyFlow(_Padded):
     format = "EnergyFlow npz"
     class_names = ("gluon", "quark")
     labelling = "gluon, quark"
-
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        _require(arrays, "X")
-        self._particles, self._labels = arrays["X"], arrays.get("y")
-        if self._particles.ndim != 3 or self._particles.shape[2] != 4:
-            raise LayoutError(f"X has shape {self._particles.shape}, not (jets, slots, 4)")
-        _within_limits(self._particles.shape)
-        self.jets = self.granule = len(self._particles)
-        _one_label_each(self._labels, self.jets, "y")
+    _KEYS = ("X", "y")
 
     def read(self, start: int, stop: int) -> Jets:
         padded = self._particles[start:stop]
@@ -231,20 +241,13 @@ class _EnergyFlow(JetFile):
         )
 
 
-class _FourVectors(JetFile):
+class _FourVectors(_Padded):
     format = "four-vectors npz"
     labelling = "a set of four-vectors"
-
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._vectors, self._labels = arrays["four_vectors"], arrays.get("labels")
-        if self._vectors.ndim != 3 or self._vectors.shape[2] != 4:
-            raise LayoutError(f"four_vectors has shape {self._vectors.shape}, not (jets, slots, 4)")
-        _within_limits(self._vectors.shape)
-        self.jets = self.granule = len(self._vectors)
-        _one_label_each(self._labels, self.jets, "labels")
+    _KEYS = ("four_vectors", "labels")
 
     def read(self, start: int, stop: int) -> Jets:
-        real = (vectors := self._vectors[start:stop]).any(axis=-1)
+        real = (vectors := self._particles[start:stop]).any(axis=-1)
         labels = None if self._labels is None else as_labels(self._labels[start:stop])
         return to_jets(vectors[real], real.sum(axis=1), labels=labels)
 
