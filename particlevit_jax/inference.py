@@ -90,7 +90,10 @@ class Tagger:
         return emptied(jets, faults)
 
     def _outputs(self, jets: Jets, headless: bool) -> np.ndarray:
-        size = self.architecture.width if headless else self.architecture.classes
+        width = getattr(
+            self.model.head, "in_features", self.architecture.width
+        )  # A fork's may vary.
+        size = width if headless else self.architecture.classes
         found = np.full((len(jets), size), np.nan, np.float32)
         for start in range(0, len(jets), SCAN_JETS):
             chosen = np.arange(start, min(start + SCAN_JETS, len(jets)))

@@ -140,6 +140,8 @@ def _known(table: Mapping[str, Any], keys: tuple[str, ...], where: str) -> dict[
     lowered = {key.lower(): value for key, value in table.items()}
     if len(lowered) < len(table):
         raise InputError(f"a key{where} is given twice, in different letter case. Remove one.")
+    if "reweight" in lowered:
+        raise InputError("reweighting is a choice of the training. Give finetune --reweight NAMES.")
     for key in (key for key in lowered if key not in keys):
         raise InputError(f"there is no key {key}{where}. {suggest(key, keys)}")
     return lowered
