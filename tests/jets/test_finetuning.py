@@ -86,8 +86,9 @@ def test_only_the_whole_benchmark_meets_the_published_table(longest, tested, exp
     assert published.benchmark_of(Splits({}, {}, survey), labels) == expected
 
 
-def test_the_shipped_backbone_tags_jets_and_says_what_it_saw():
+@pytest.mark.parametrize("name", ["jets-small", "jets-base"])
+def test_a_shipped_backbone_tags_jets_and_says_what_it_saw(name):
     jets = particlevit_jax.read_jets(particlevit_jax.jets.sample.folder() / "test.npz")
-    jets, tagger = jets.take(np.arange(0, len(jets), 40)), particlevit_jax.load("jets-small")
+    jets, tagger = jets.take(np.arange(0, len(jets), 40)), particlevit_jax.load(name)
     assert np.mean(tagger(jets).argmax(axis=1) == jets.labels) > 0.45  # Of six classes.
-    assert "foretrain jets simulate" in checkpoints.ParticleViTWeights().read("jets-small").card
+    assert "foretrain jets simulate" in checkpoints.ParticleViTWeights().read(name).card
