@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from etils import epath
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from foretrain.io import paths
@@ -44,7 +45,8 @@ def roc_figure(curves: Sequence[Curves], background: str) -> Figure:
                 passed, efficiency = rocs[name]
                 keep = np.flatnonzero(passed > 0)[:: max(1, len(passed) // 4000)]
                 label = None if seed else literal(name).replace("_", " ")
-                style: dict[str, Any] = {"color": f"C{index}", "alpha": 0.35 if seed else 1}
+                style: dict[str, Any] = {"color": _colour(index), "alpha": 0.35 if seed else 1}
+                style["ls"] = "--" if _colour(index) in map(_colour, range(index)) else "-"
                 axes.plot(efficiency[keep], 1 / passed[keep], label=label, lw=1.4, **style)
         axes.set(yscale="log", xlim=(0, 1), xlabel="Signal efficiency")
         axes.set_ylabel(f"Rejection of {literal(background)}")
@@ -58,7 +60,7 @@ def profile_figure(profile: Mapping[str, Any], background: str) -> Figure:
     with new_figure(height=5) as figure:
         upper, lower = figure.subplots(2, sharex=True, height_ratios=(2, 1))
         for index, cut in enumerate(profile["cuts"]):
-            style: dict[str, Any] = {"color": f"C{index}", "fmt": "o", "ms": 4, "lw": 1.2}
+            style: dict[str, Any] = {"color": _colour(index), "fmt": "o", "ms": 4, "lw": 1.2}
             share, error, is_limit = _shares(cut["background_passing"])
             shift = 0.08 * (index - (len(profile["cuts"]) - 1) / 2)  # So that none hides another.
             at, style["xerr"] = (
@@ -66,7 +68,7 @@ def profile_figure(profile: Mapping[str, Any], background: str) -> Figure:
                 np.outer([1 + shift, 1 - shift], halves).clip(0),
             )
             upper.errorbar(at, 1 / share, error / share**2, label=_title(cut), **style)
-            upper.plot(at[is_limit], 1.12 / share[is_limit], "^", color=f"C{index}")
+            upper.plot(at[is_limit], 1.12 / share[is_limit], "^", color=_colour(index))
             share, error, is_limit = _shares(cut["signal_passing"])
             lower.errorbar(at, share * ~is_limit, error, **style)
         upper.set(yscale="log", ylabel=f"Rejection of {literal(background)}")
@@ -86,7 +88,7 @@ def sculpting_figure(sculpting: Mapping[str, Any], background: str) -> Figure:
         axes.stairs(sculpting["before"], edges, fill=True, color=GREY, alpha=0.3, label=label)
         for index, cut in enumerate(cuts):
             label = f"{literal(background)} that passes for {_title(cut)} ({cut['jets']:,})"
-            axes.stairs(cut["spectrum"], edges, color=f"C{index}", lw=1.5, label=label)
+            axes.stairs(cut["spectrum"], edges, color=_colour(index), lw=1.5, label=label)
         if len({cut["signal"] for cut in cuts}) == 1:
             label = f"{literal(cuts[0]['signal'])}, uncut"
             axes.stairs(cuts[0]["signal_spectrum"], edges, color="black", ls=":", label=label)
@@ -113,6 +115,11 @@ def write_report(workdir: epath.Path, results: Mapping[str, Any], curves: Sequen
         sculpting=sculpting and sculpting_figure(sculpting, background),
         published=published.RESULTS.get(results["benchmark"], ()),
     )
+
+
+def _colour(index: int) -> str:
+    """Looked up now, since a figure is drawn after its style has been left."""
+    return to_hex(f"C{index}")
 
 
 def _title(cut: Mapping[str, Any]) -> str:
