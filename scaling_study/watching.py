@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 RECORD, PAGE = "watch.json", "watch.html"
 _FIRST_LOOK = 0.2  # Of the run.
 _SECONDS_BETWEEN_LOOKS = 120
+_MOST_DELAY = 0.005  # The share of its time that the run may stand still for looks.
+_MOST_EARLIER = 16  # Finished runs, the largest first.
 _KEPT = ("step", "forecast", "low", "high", "verdict")
 
 
@@ -24,19 +26,20 @@ class Watcher:
     """For the training loop's `on_step`. It reports, and never stops a run."""
 
     def __init__(self, workdir: epath.Path, run: Job, loss_name: str) -> None:
-        self._workdir, self._run, self._loss_name, self._looked = workdir, run, loss_name, -math.inf
+        self._workdir, self._run, self._next_look = workdir, run, -math.inf
+        self._loss_name = "loss" if loss_name == "train_loss" else loss_name  # As it is logged.
         self._history: Any = None
 
     def __call__(self, row: Mapping[str, Any]) -> None:
         steps = self._run.config.steps
         is_due = self._loss_name in row and _FIRST_LOOK * steps <= row["step"] < steps
-        is_rested = time.monotonic() - self._looked >= _SECONDS_BETWEEN_LOOKS
-        if is_due and is_rested and jax.process_index() == 0:
+        if is_due and (began := time.monotonic()) >= self._next_look and jax.process_index() == 0:
             try:
                 self._look()
             except InputError as error:
                 terminal.warn(f"{self._run.name} cannot be watched: {error}")
-            self._looked = time.monotonic()
+            rest = max((time.monotonic() - began) / _MOST_DELAY, _SECONDS_BETWEEN_LOOKS)
+            self._next_look = time.monotonic() + rest
 
     def _look(self) -> None:
         import neuneu_jax
@@ -44,7 +47,8 @@ class Watcher:
         own = self._workdir / self._run.folder
         if self._history is None:
             summaries = paths.matching(own.parent, f"*/{folder.SUMMARY}")
-            self._history = neuneu_jax.read_log([summary.parent for summary in summaries])
+            summaries.sort(key=lambda summary: -paths.read_json(summary)["params"])
+            self._history = neuneu_jax.read_log([s.parent for s in summaries[:_MOST_EARLIER]])
         found = neuneu_jax.watch(
             own, self._workdir, history=self._history, loss_name=self._loss_name
         )

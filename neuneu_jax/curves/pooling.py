@@ -11,8 +11,10 @@ import numpy as np
 
 from neuneu_jax.curves.constants import Constants
 from neuneu_jax.curves.law import Curve, Extrapolation, extrapolate
+from neuneu_jax.curves.smoothing import level_at
 
 _SHAPE_AT = np.linspace(0.25, 1, 8)
+_LENGTH, _WARMUP = 1, 2  # Among the traits.
 _STAGES = 13  # At which the finished runs' errors are taken.
 _MOST_RUNS = 48  # The most alike.
 _LEAST_KINSHIP = 0.1
@@ -46,6 +48,11 @@ class Cases(NamedTuple):
 
     def joined(self, other: "Cases") -> "Cases":
         return Cases(*map(np.concatenate, zip(self, other, strict=True)))
+
+    def with_warmup_as_share(self) -> "Cases":
+        traits = self.traits.copy()
+        traits[:, _WARMUP] -= traits[:, _LENGTH]
+        return self._replace(traits=traits)
 
     def take(self, runs: np.ndarray) -> "Cases":
         return Cases(*(array[runs] for array in self))
@@ -94,7 +101,7 @@ def backtests(
     cut = [curve.until(seen * curve.step[-1]) for curve in finished]
     steps = [stages * curve.step[-1] for curve in finished]
     fits = [extrapolate(*pair, constants) for pair in zip(cut, steps, strict=True)]
-    truth = [_level(*pair) for pair in zip(finished, steps, strict=True)]
+    truth = [level_at(c.step, c.log_loss, at) for c, at in zip(finished, steps, strict=True)]
     return Cases.of(cut, fits), np.array(truth) - [fit.log_loss for fit in fits]
 
 
@@ -110,7 +117,7 @@ def outlook(
     correction, leans_on = np.zeros(len(steps)), {}
     surprises, count = np.full(len(steps), surprise), 1.0
 
-    runs, cases, errors, trust = _kin(own, finished, stages[0], stages, constants)
+    own, runs, cases, errors, trust = _kin(own, finished, stages[0], stages, constants)
     if runs:
         staged = own._replace(changes=own.changes[:, :_STAGES], variance=own.variance[:, :_STAGES])
         joint = covariance(staged.joined(cases), constants, has_trend=True)
@@ -142,7 +149,7 @@ def correlations(
     fits = [extrapolate(c, end[None], constants) for c, end in zip(curves, ends, strict=True)]
     own, count = Cases.of(curves, fits), len(curves)
     seen = float(np.median([curve.step[-1] for curve in curves] / ends))
-    runs, cases, _, _ = _kin(own, finished, seen, np.ones(1), constants)
+    own, runs, cases, _, _ = _kin(own, finished, seen, np.ones(1), constants)
     joint = covariance(own.joined(cases) if runs else own, constants)[0]
     between = joint[count:, :count]
     joint = joint[:count, :count] - between.T @ np.linalg.solve(joint[count:, count:], between)
@@ -151,19 +158,23 @@ def correlations(
 
 def _kin(
     own: Cases, finished: Sequence[Curve], seen: float, stages: np.ndarray, constants: Constants
-) -> tuple[list[str], Cases, np.ndarray, float]:
-    """The finished runs that are like this one, their back-tests, and how far to trust them."""
+) -> tuple[Cases, list[str], Cases, np.ndarray, float]:
+    """`own`, the finished runs that are like it, their back-tests, and how far to trust them."""
     usable = [
         c for c in finished if np.sum(c.until(seen * c.step[-1]).step >= c.schedule.warmup) > 1
     ]
     if not usable:
-        return [], own, np.empty(0), 0.0
+        return own, [], own, np.empty(0), 0.0
     cases, errors = backtests(usable, seen, stages, constants)
-    kinship = likeness(own.traits, cases.traits, constants)[0].max(axis=0)
+    # Some families keep the steps of their warm-up, and others its share of the run.
+    views = [(own, cases), (own.with_warmup_as_share(), cases.with_warmup_as_share())]
+    kinships = [likeness(a.traits, b.traits, constants)[0].max(axis=0) for a, b in views]
+    nearer = int(np.median(kinships[1]) > np.median(kinships[0]))
+    (own, cases), kinship = views[nearer], kinships[nearer]
     chosen = np.argsort(-kinship, kind="stable")[:_MOST_RUNS]
     trust = float(np.interp(kinship.max(), _TRUSTED_KINSHIP, (0, 1)))
     chosen = chosen[(kinship[chosen] >= _LEAST_KINSHIP) & (trust > 0)]
-    return [usable[k].run for k in chosen], cases.take(chosen), errors[chosen], trust
+    return own, [usable[k].run for k in chosen], cases.take(chosen), errors[chosen], trust
 
 
 def _own_backtest(curve: Curve, level: float, constants: Constants) -> tuple[float, float]:
@@ -176,14 +187,3 @@ def _own_backtest(curve: Curve, level: float, constants: Constants) -> tuple[flo
     fit = extrapolate(half, curve.bins.step[:1], constants)
     error = float(fit.log_loss[0] - level)
     return error, error**2 / covariance(Cases.of([half], [fit]), constants).item()
-
-
-def _level(curve: Curve, steps: np.ndarray) -> np.ndarray:
-    """The log loss at `steps`: the median of the values within 1% of the run, if there are many."""
-    reach, level = 0.01 * curve.step[-1], np.interp(steps, curve.step, curve.log_loss)
-    if curve.bins.scatter > _MOST_SCATTER / 2:
-        spans = np.searchsorted(curve.step, [steps - reach, steps + reach]).T
-        for index, (first, last) in enumerate(spans):
-            if last - first > 2:
-                level[index] = np.median(curve.log_loss[first:last])
-    return level

@@ -67,7 +67,10 @@ class Losses:
 
     def latest(self) -> pd.DataFrame:
         """Each run's last `step`, and its loss there."""
-        last = {run: (step[-1], self.as_logged(y[-1])) for run, (step, y) in self.series.items()}
+        last = {
+            run: (step[-1], self.as_logged(smoothing.level_at(step, y, step[-1:])[0]))
+            for run, (step, y) in self.series.items()
+        }
         return pd.DataFrame(last, ["step", "latest"], dtype=float).T
 
     def curve(self, run: str, schedule: Schedule) -> Curve:

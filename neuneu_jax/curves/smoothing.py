@@ -8,7 +8,7 @@ import pandas as pd
 _BINS = 14
 _EARLIEST = 0.1  # Of the steps seen. Before it, the loss does not follow the law yet.
 _SPIKE_DEVIATIONS = 4
-_LEAST_SPIKE, _LEAST_DIVERGENCE = 0.005, 0.1  # In log loss.
+_NOISY, _LEAST_SPIKE, _LEAST_DIVERGENCE = 0.0025, 0.005, 0.1  # In log loss.
 # A rise is no spike once it has lasted for this many values and this share of the steps.
 _LASTING_VALUES, _LASTING_SHARE = 3, 0.1
 
@@ -32,6 +32,17 @@ def scatter_of(step: np.ndarray, log_loss: np.ndarray) -> float:
     off = y[1:-1] - (1 - share) * y[:-2] - share * y[2:]
     # Curvature moves them all one way, and noise does not. Each spike spoils three of them.
     return float(1.8 * np.quantile(np.abs(off - np.median(off)), 0.35))
+
+
+def level_at(step: np.ndarray, log_loss: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The log loss. In a noisy log, the median of the values within 1% of the run."""
+    reach, level = 0.01 * step[-1], np.interp(wanted, step, log_loss)
+    if scatter_of(step, log_loss) > _NOISY:
+        spans = np.searchsorted(step, [wanted - reach, wanted + reach]).T
+        for index, (first, last) in enumerate(spans):
+            if last - first > 2:
+                level[index] = np.median(log_loss[first:last])
+    return level
 
 
 def _above_best(step: np.ndarray, log_loss: np.ndarray, least: float) -> np.ndarray:

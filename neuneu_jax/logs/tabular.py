@@ -94,6 +94,7 @@ def _without_summaries(table: Table, step: str) -> Table:
             labelled = np.array([is_summary(label) for label in labels], bool)[codes]
             # Runs may be called mean and max. A summary has no step, or stands beside other runs.
             is_exception = 0 < np.unique(codes[labelled]).size <= len(labels) / 3
+            is_exception |= labelled.sum() == 1 and len(table) > len(labels) + 1
             if column == step or (is_exception and column != first_of(table, TASK)):
                 found |= labelled
     return table.without(found, SUMMARY)

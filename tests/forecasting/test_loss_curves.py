@@ -147,6 +147,14 @@ def test_a_history_corrects_the_law_and_an_unlike_one_does_not():
     assert found.table.q50[0] == pytest.approx(alone.q50, rel=1e-3) and found.leans_on.empty
 
 
+def test_a_ladder_of_far_shorter_runs_with_shorter_warm_ups_is_still_kin():
+    history = run_of("wsd", "small", 2.7, 650).assign(step=STEPS / 10)
+    found = neuneu_jax.forecast_loss(
+        start_of(run_of("wsd", gain=650)), END, schedule=rates_of("wsd"), history=history
+    )
+    assert found.leans_on.earlier_run.tolist() == ["small"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

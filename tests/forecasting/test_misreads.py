@@ -48,6 +48,11 @@ def said(log):
     return " ".join([*log.reading.lines(100), *log.warnings])
 
 
+def test_a_total_row_under_a_single_run_is_no_run():
+    rows = {"run": [*"aaaa", "Total"], "step": [1, 2, 3, 4, 10], "loss": [4, 3, 2.5, 2.3, 11.8]}
+    assert neuneu_jax.read_log(pd.DataFrame(rows)).reading.runs == ["a"]
+
+
 def verdicts(log, **options):
     table = neuneu_jax.rank(log, 4000, **options).table
     return list(zip(table.run, table.verdict, strict=True))
