@@ -49,7 +49,14 @@ class LossForecast:
         """Between the runs' errors at their farthest steps. What they share leaves their order."""
         ends = self.table.groupby("run", sort=False)["step"].max().to_numpy(float)
         running, finished = list(self.curves.running.values()), self.curves.finished
-        return pooling.correlations(running, ends, finished, constants.SHIPPED)
+        found = pooling.correlations(running, ends, finished, constants.SHIPPED)
+        # Each run may have another schedule than the assumed one, whatever the others have.
+        known = np.ones(len(running))
+        for index, (curve, end) in enumerate(zip(running, ends, strict=True)):
+            if self.curves.others[curve.run]:
+                band, outlook = _quantiles(self.curves, curve.run, end[None])
+                known[index] = 2 * Z90 * outlook.deviation[0] / np.ptp(band)
+        return found * np.outer(known, known) + np.diag(1 - known**2)
 
     def fan(self, run: str, steps: np.ndarray) -> np.ndarray:
         """The quantiles (steps, 5) of one of the runs, at other steps."""

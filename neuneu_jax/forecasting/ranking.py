@@ -99,7 +99,8 @@ def rank(
     ends = _ends(stated, runs, to, at)
     if found:
         table, correlations, warnings = _loss_outcomes(log, found, ends, planner, history)
-        criterion, merit = found.name, -table["forecast"]
+        # The band of an assumed schedule is lopsided, so its middle counts.
+        criterion, merit = found.name, -(table["low"] + table["high"]) / 2
     else:
         earlier = forecasts.history_of(history, log, history_model)
         table, correlations, warnings = _score_outcomes(log, rows, ends, model, losses, earlier)

@@ -189,6 +189,9 @@ def test_rank_waits_for_a_cool_down_and_stops_a_run_that_blew_up():
     table = neuneu_jax.rank(early, on="loss", schedule=rates).table
     assert table.run.tolist() == ["wsd", "cosine", "bad", "blown"]
     assert table.verdict.tolist()[2:] == ["stop", "stop"] and set(table.step) == {END}
+    logged = pd.concat(start_of(run, 0.75, lr=True) for run in runs.values())
+    for blind in (early, logged):
+        assert neuneu_jax.rank(blind, END).table.set_index("run").verdict["wsd"] != "stop"
 
 
 @pytest.mark.parametrize(
