@@ -198,8 +198,9 @@ def _trainers(log: Log, run: str) -> Schedule | None:
 
 def _logged(log: Log, run: str, end: float) -> Schedule | None:
     """A column that never changes may be the peak, as a setting, so it is no schedule."""
-    if run in log.settings.rates and np.ptp(log.settings.rates[run][1]) > 0:
-        return Schedule.through(log.settings.rates[run], end)
+    rates = log.settings.rates.get(run)
+    if rates is not None and (np.ptp(rates[1]) > 0 or run in log.settings.traced):
+        return Schedule.through(rates, end)
     return None
 
 

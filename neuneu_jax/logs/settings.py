@@ -9,7 +9,7 @@ import pandas as pd
 from foretrain.io.kinds import words_of
 from foretrain.io.tables import Table, column_key
 from neuneu_jax.logs.columns import first_of, values_of
-from neuneu_jax.logs.records import Records
+from neuneu_jax.logs.records import Order, Records
 
 RATE = ("lr", "learning_rate")
 _COLUMNS = {
@@ -33,6 +33,7 @@ class Settings:
     batch: dict[str, float] = dataclasses.field(default_factory=dict)  # In any one unit.
     ends: dict[str, float] = dataclasses.field(default_factory=dict)
     optimisers: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # Ours.
+    traced: frozenset[str] = frozenset()  # Whose rates a trainer logged, and no person typed.
 
 
 def read_columns(records: Records, table: Table, step_column: str, places: pd.DataFrame) -> None:
@@ -57,7 +58,9 @@ def of_runs(records: Records, rows: pd.DataFrame, runs: pd.Series, until: float 
     logged = rows[rows["task"].isin(tags)]
     # Of several parameter groups, the first stands for all.
     logged = logged[logged["task"] == logged.groupby(_PLACE)["task"].transform("first")]
-    found = pd.concat([*records.settings, logged[[*_PLACE, "step", "value"]].assign(name="lr")])
+    found = pd.concat(
+        [*records.settings, logged[[*_PLACE, "step", "value", "order"]].assign(name="lr")]
+    )
     found = found[np.isfinite(found["value"] + found["step"]) & (found["value"] >= 0)]
     names = rows.loc[runs.index, _PLACE].assign(final=runs).drop_duplicates(_PLACE)
     found = found.astype({"run": str, "family": str}).merge(names, "left", on=_PLACE)
@@ -82,4 +85,5 @@ def of_runs(records: Records, rows: pd.DataFrame, runs: pd.Series, until: float 
         per_step or latest("batch")["value"].to_dict(),
         ends.loc[ends["value"] >= ends["step"], "value"].to_dict(),
         records.optimisers,
+        frozenset(in_time.loc[in_time["order"] == Order.TIME, "run"]),
     )

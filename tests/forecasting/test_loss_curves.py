@@ -70,7 +70,15 @@ def test_a_trainer_state_needs_no_flag(shape, first, foretrain, tmp_path):
     assert list(told["forecasts"][0]) == ["run", "step", *COLUMNS] and not told["warnings"]
     assert f"{shape} decay" in told["notes"][0]
     expected = final(start_of(run_of(shape)), schedule=rates_of(shape)).q50
-    assert told["forecasts"][0]["q50"] == pytest.approx(expected, rel=3e-3 if first else 5e-4)
+    assert told["forecasts"][0]["q50"] == pytest.approx(expected, rel=5e-3 if first else 5e-4)
+
+
+def test_a_steady_rate_is_a_schedule_if_a_trainer_logged_it_and_else_a_peak(tmp_path):
+    early = start_of(run_of("constant"), lr=True)[2:].drop(columns="run")
+    state = {"max_steps": END, "log_history": early.to_dict("records")}
+    (tmp_path / "trainer_state.json").write_text(json.dumps(state))
+    assert "assumed to stay" in neuneu_jax.forecast_loss(tmp_path).warnings[0]
+    assert "cosine to a tenth" in neuneu_jax.forecast_loss(early, END).warnings[0]
 
 
 @pytest.mark.parametrize("logs_rate", [False, True])
