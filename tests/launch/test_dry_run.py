@@ -18,6 +18,7 @@ def test_memory_falls_with_the_mesh_and_time_follows_from_the_flops(foretrain):
     assert large["hours"] == pytest.approx(large["flops"] / (256 * 989e12 * 0.4 * 3600))
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_fit_is_told_what_to_change(foretrain):
     options = ["--devices", 1, "--config.model.depth=1", "--config.batch_size=8000"]
     result = foretrain(
