@@ -15,7 +15,8 @@ def test_memory_falls_with_the_mesh_and_time_follows_from_the_flops(foretrain):
     assert large["bytes_per_device"] < small["bytes_per_device"] / 10
     assert large["fits"] and large["compiled_for"] == "cpu" and "rough" in large["notes"][-1]
     assert "made up" in large["notes"][0]
-    assert large["hours"] == pytest.approx(large["flops"] / (256 * 989e12 * 0.4 * 3600))
+    computing = large["hours"] * (1 - large["input_wait"])  # The feed's share is timed.
+    assert computing == pytest.approx(large["flops"] / (256 * 989e12 * 0.4 * 3600))
 
 
 @pytest.mark.slow
