@@ -33,7 +33,7 @@ def rates(row):
 
 
 def published_schedules(name, losses):
-    """These sources log no rate. Their schedules are as their papers describe them."""
+    """These sources log no rate. Only the OLMo ladder's smallest run could be checked."""
     runs = losses.groupby("run")[["params", "step", "tokens"]].max().reset_index()
     batch, runs["total_steps"], runs["shape"] = runs.tokens / runs.step, runs.step, "cosine"
     if name == "olmo_ladder":

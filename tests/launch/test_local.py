@@ -27,7 +27,9 @@ def is_running(pid):
     ("config", "settings"),
     [
         ("jets_tiny", ["data.validation_jets=600"]),
-        ("neuneu_tiny", ["data.validation=0.01", "model.depth=1"]),
+        pytest.param(
+            "neuneu_tiny", ["data.validation=0.01", "model.depth=1"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_two_processes_give_the_losses_of_one(config, settings, foretrain, start, logged, tmp_path):

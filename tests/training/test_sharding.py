@@ -15,7 +15,9 @@ SHORT = {"steps": 12, "mesh.steps_per_dispatch": 2}
     ("config", "settings"),
     [
         ("jets_tiny", {"data.validation_jets": 0}),
-        ("neuneu_tiny", {"data.validation": 0, "model.depth": 1}),
+        pytest.param(
+            "neuneu_tiny", {"data.validation": 0, "model.depth": 1}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_every_sharding_gives_the_run_of_one_device(config, settings, logged, tmp_path):
