@@ -1,4 +1,4 @@
-"""What commit 2813548 stored, and what it promised. `make.py` made the fixtures."""
+"""What each release stored, and what it promised. The `make_*.py` scripts made the fixtures."""
 
 import functools
 import importlib
@@ -6,7 +6,6 @@ import inspect
 import json
 import runpy
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -21,24 +20,22 @@ from launch import cli, experiments
 from launch.config_files import load_config
 from launch.study import Study, run_study, write_planned_config
 
-HERE = Path(__file__).parent
-SURFACE = [line.split() for line in (HERE / "surface.txt").read_text().splitlines()]
+each_release = pytest.mark.parametrize("release", ["2813548", "a88ae9d"])
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    with tarfile.open(HERE / "stored.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    return json.loads(Path("made.json").read_text())
+def stored(unpack):
+    return unpack("2813548")
 
 
-def lines_of(kind):
-    return [line[1:] for line in SURFACE if line[0] == kind]
+def lines_of(release, kind):
+    lines = (Path(__file__).parent / release / "surface.txt").read_text().splitlines()
+    return [words[1:] for words in map(str.split, lines) if words[0] == kind]
 
 
-def test_every_name_takes_its_arguments_in_their_order():
-    for path, *arguments in lines_of("python"):
+@each_release
+def test_every_name_takes_its_arguments_in_their_order(release):
+    for path, *arguments in lines_of(release, "python"):
         module, name = path.split(":")
         value = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         if arguments := [name for name in arguments if not name.startswith("_")]:
@@ -49,16 +46,19 @@ def test_every_name_takes_its_arguments_in_their_order():
             assert by_place[: len(kept)] == kept, path
 
 
-def test_every_command_takes_its_flags():
-    for path, *flags in lines_of("command"):
+@each_release
+def test_every_command_takes_its_flags(release):
+    for path, *flags in lines_of(release, "command"):
         command = typer.main.get_command(cli.app)
         for word in filter(None, path.split(":")):
             command = command.commands[word]
         assert set(flags) <= {o for p in command.params for o in p.opts + p.secondary_opts}, path
 
 
-def test_shipped_and_copied_configs_keep_their_keys_and_agree(stored):
-    for name, *keys in lines_of("config"):
+@each_release
+def test_shipped_and_copied_configs_keep_their_keys_and_agree(release, unpack):
+    unpack(release)
+    for name, *keys in lines_of(release, "config"):
         copied = flatten(load_config(f"configs/{name}.py").to_dict())
         assert set(keys) <= set(copied) and copied == flatten(load_config(name).to_dict()), name
 
@@ -110,3 +110,23 @@ def test_the_released_fork_still_trains_and_no_longer_loads_as_the_stock_model(s
     runpy.run_path("examples/another_block.py", run_name="__main__")
     with pytest.raises(ValueError, match=r"made by 'another_block:Olmo2ViT'.*--config"):
         particlevit_jax.load("run")
+
+
+def test_a_described_tagger_gives_its_stored_scores(unpack, foretrain):
+    unpack("a88ae9d")
+    assert foretrain("score", "tagger", "jets.toml", "--out", "again.npz").status == 0
+    before, now = np.load("scores.npz"), np.load("again.npz")
+    assert set(before) <= set(now) and list(now["event_number"]) == list(before["event_number"])
+    np.testing.assert_allclose(now["probabilities"], before["probabilities"], atol=1e-5)
+
+
+def test_a_sealed_study_of_recipes_finishes_against_its_own_seal(unpack, foretrain):
+    options, seal = unpack("a88ae9d")["study"], Path("study/prediction.json")
+    before = seal.read_bytes()
+    command = ["study", "--config=configs/jets_demo.py", "--workdir=study", "--workers=1", "--json"]
+    result = foretrain(*command, *options)
+    assert result.status == 0 and seal.read_bytes() == before, result.err
+    (target,), (sealed,) = json.loads(result.out)["targets"], json.loads(before)["targets"]
+    assert target["observed_best"] == "fast"
+    for judged, predicted in zip(target["recipes"], sealed["recipes"], strict=True):
+        assert judged.items() > predicted.items()

@@ -1,12 +1,11 @@
-"""Makes the fixtures of a release: what its users stored, and the names that they may rely on.
+"""Makes the fixtures of commit 2813548: what its users stored, and the names that they rely on.
 
-    cd CHECKOUT_OF_THE_RELEASE && PYTHONPATH=. python THIS_FILE OUT
+    cd CHECKOUT_OF_THAT_COMMIT && PYTHONPATH=. python THIS_FILE OUT
 
-The fixtures beside this file are from commit 2813548. Never make them again with later code.
+Never make them again with later code.
 """
 
 import importlib
-import inspect
 import json
 import os
 import shutil
@@ -16,13 +15,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import typer
+from surface import surface
 
 import neuneu_jax
 import particlevit_jax
 from foretrain import training
-from foretrain.training.config import flatten
-from launch import cli, experiments
+from launch import experiments
 from launch.config_files import load_config, shipped_configs
 from launch.study import run_study
 
@@ -61,40 +59,6 @@ STUDY = {
 }
 
 
-def arguments(function):
-    try:
-        return [p.name for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    except (TypeError, ValueError):
-        return []
-
-
-def names_of(module):
-    own = [n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
-    for name in getattr(module, "__all__", [n for n in own if not n.startswith("_")]):
-        value = getattr(module, name)
-        yield name, arguments(value)
-        for member, held in inspect.getmembers(value) if inspect.isclass(value) else ():
-            if not member.startswith("_") and not hasattr(int, member):
-                yield f"{name}.{member}", arguments(held)
-
-
-def flags(command, words=""):
-    yield words.strip(), sorted(o for p in command.params for o in p.opts + p.secondary_opts)
-    for name, child in getattr(command, "commands", {}).items():
-        yield from flags(child, f"{words} {name}")
-
-
-def surface():
-    """One line each: a kind, a name, and its arguments, flags or keys."""
-    for module in map(importlib.import_module, MODULES):
-        for name, taken in names_of(module):
-            yield " ".join(["python", f"{module.__name__}:{name}", *taken])
-    for words, own in flags(typer.main.get_command(cli.app)):
-        yield " ".join(["command", words.replace(" ", ":") or ":", *own])
-    for name in shipped_configs():
-        yield " ".join(["config", name, *flatten(load_config(name).to_dict())])
-
-
 def stopped_run(name, package):
     """Stopped at step 20, with the losses of the unbroken run and its weights."""
     config = load_config(name, RUNS[name])
@@ -125,7 +89,9 @@ def parity():
 
 
 def main(out):
-    (out / "surface.txt").write_text("".join(f"{line}\n" for line in surface()))
+    (out / "surface.txt").write_text(
+        "".join(f"{line}\n" for line in surface(MODULES, shipped_configs()))
+    )
     configs = Path("configs").resolve()
     os.chdir(tempfile.mkdtemp())
     packages = {"jets_tiny": "particlevit_jax", "neuneu_tiny": "neuneu_jax"}
