@@ -23,8 +23,8 @@ from ladders import LEVELS
 from measuring import DATA, cpu_seconds, option_parser, wall_seconds
 
 import fitting
-from fitting.priors import shipped_prior
-from fitting.runs import count_distinct
+from fitting.predict.priors import shipped_prior
+from fitting.tables.runs import count_distinct
 from foretrain.io import compilation, terminal
 
 PLAN_REACH = 30

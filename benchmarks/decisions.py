@@ -15,11 +15,11 @@ import pandas as pd
 from measuring import DATA, option_parser, require_data
 
 import fitting
-from fitting.bowls import TuningPrior
-from fitting.cells import DIVERGED
-from fitting.gaps import Gap, GapPrior
-from fitting.posterior import Posterior
-from fitting.priors import choose_kind, shipped_prior
+from fitting.compare.gaps import Gap, GapPrior
+from fitting.predict.posterior import Posterior
+from fitting.predict.priors import choose_kind, shipped_prior
+from fitting.tables.cells import DIVERGED
+from fitting.tune.response_surface import TuningPrior
 from foretrain.io import terminal
 
 REACH, CLEAR, FEWEST_CELLS = 10, 0.003, 5

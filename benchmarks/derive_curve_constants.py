@@ -5,7 +5,7 @@
 The law's six constants minimise the forecast error, every set weighing the same. The errors'
 constants then maximise the likelihood of the errors that each source has when the law was fitted
 without it. Sources are not labelled in that, so that the distances learn to tell them apart. The
-constants under "none" leave out nothing, and are those in neuneu_jax/curves/constants.py.
+constants under "none" leave out nothing, and are those in loss_curves/constants.py.
 """
 
 import argparse
@@ -17,10 +17,10 @@ import numpy as np
 from real_curves import SOURCES, read_set
 from scipy import optimize, special
 
-from neuneu_jax.curves import pooling, smoothing
-from neuneu_jax.curves.constants import Constants
-from neuneu_jax.curves.law import Curve, extrapolate
-from neuneu_jax.curves.schedules import Schedule
+from loss_curves import pooling, smoothing
+from loss_curves.constants import Constants
+from loss_curves.law import Curve, extrapolate
+from loss_curves.schedules.schedule import Schedule
 
 STORED = Path(__file__).with_name("curve_constants.json")
 SEEN = (0.1, 0.2, 0.33, 0.55)

@@ -21,8 +21,8 @@ import numpy as np
 from measuring import option_parser, require_data
 
 import fitting
-from fitting import priors
-from fitting.posterior import Posterior
+from fitting.predict import priors
+from fitting.predict.posterior import Posterior
 from foretrain.io import compilation, paths, terminal
 
 STORED = Path(fitting.__file__).parent / "data" / "prior.json"

@@ -16,7 +16,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 import particlevit_jax
 from foretrain.io import terminal
 from particlevit_jax import finetuning
-from particlevit_jax.jets.splits import open_splits
+from particlevit_jax.jets.feed.splits import open_splits
 
 FIGURES = ("accuracy", "auc", "r50", "r30")
 

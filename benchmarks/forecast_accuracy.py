@@ -20,11 +20,11 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 import neuneu_jax
 from foretrain.io import terminal
+from foretrain.logs.histories import SERIES
 from launch import experiments
 from launch.config_files import load_config
 from neuneu_jax.evaluation import protocol, scoring
 from neuneu_jax.evaluation.trained_baselines import FOLDS, run_folds
-from neuneu_jax.logs.histories import SERIES
 
 SPLITS = {"lineage": "unseen lineage", "run": "unseen run", "task": "unseen tasks"}
 # The 13 that the paper holds out.

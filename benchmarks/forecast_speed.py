@@ -20,8 +20,8 @@ from foretrain.io import terminal
 from foretrain.io.weights import Weights, save_weights
 from foretrain.training.task import network
 from neuneu_jax.forecasting import forecasts
-from neuneu_jax.logs.loss_vectors import LossInput
 from neuneu_jax.networks import checkpoints, published
+from neuneu_jax.token_losses.loss_vectors import LossInput
 
 TASKS, SEEN, HORIZONS, SPACING = 66, 8, 30, 1250
 STEPS = SPACING * np.arange(1, SEEN + HORIZONS + 1)

@@ -9,7 +9,7 @@ import pandas as pd
 from measuring import DATA
 
 import fitting
-from fitting.runs import count_distinct
+from fitting.tables.runs import count_distinct
 
 REACHES = (10, 30, 100)
 LEVELS = (0.5, 0.8, 0.95)

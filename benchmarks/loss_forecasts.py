@@ -21,7 +21,7 @@ from real_curves import SOURCES, read_set
 
 import neuneu_jax
 from foretrain.io import terminal
-from neuneu_jax.curves import constants
+from loss_curves import constants
 
 SWEEP = "epfl_124m"
 PARTIAL = ("history", "batches and history", "unlike history", "Multi-Power Law")  # Of some runs.

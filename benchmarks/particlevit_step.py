@@ -111,7 +111,8 @@ def time_ours(width, depth, dtype, side, options):
 
     from foretrain import training
     from foretrain.io.compilation import enable_compilation_cache
-    from foretrain.training import feed, hardware
+    from foretrain.training.hosts import feed
+    from foretrain.training.resources import hardware
     from foretrain.training.sharding import make_mesh
     from foretrain.training.step import programs_for
     from particlevit_jax import Architecture, Jets, ParticleViT

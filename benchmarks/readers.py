@@ -80,7 +80,7 @@ def ours(folder, passes):
 
 def with_workers(folder, workers):
     """Jets per second of the wall clock, in spans of eight steps."""
-    from foretrain.training.readers import read_ahead
+    from foretrain.training.hosts.readers import read_ahead
 
     spans = read_ahead(
         batches_of(folder), (range(k, k + 8) for k in range(0, 800, 8)), 0, 1, workers

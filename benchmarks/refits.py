@@ -20,7 +20,7 @@ from measuring import DATA, cpu_seconds, option_parser, run_python
 from scipy import optimize
 
 import fitting
-from fitting.problem import resample_weights
+from fitting.laws.problem import resample_weights
 from foretrain.io import terminal
 
 DELTA = 1e-3

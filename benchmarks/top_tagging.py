@@ -23,8 +23,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 import particlevit_jax
 from foretrain.io import terminal
 from particlevit_jax import finetuning
+from particlevit_jax.jets.feed.splits import open_splits
 from particlevit_jax.jets.kinematics import summed
-from particlevit_jax.jets.splits import open_splits
 from particlevit_jax.jets.table import TYPES
 
 FOLDS, JETS = 5, 2000

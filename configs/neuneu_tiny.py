@@ -7,7 +7,7 @@ Under a minute on two cores. 600 steps reach a validation loss near 0.006.
 
 from ml_collections import ConfigDict
 
-from neuneu_jax.logs import embedded
+from foretrain.logs import sample
 from neuneu_jax.training.task import default_config
 
 
@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.steps = 1000
     config.batch_size = 32
     config.model.update(width=16, depth=2, heads=2, hidden=32)
-    config.model.update(loss_values=embedded.LOSS_VALUES // 4, channels=(4, 8), kernel=8, stride=8)
+    config.model.update(loss_values=sample.LOSS_VALUES // 4, channels=(4, 8), kernel=8, stride=8)
     config.data.max_context = 16
     config.optimiser.update(learning_rate=5e-3, weight_decay=0.033)
     config.mesh.steps_per_dispatch = 20

@@ -1,16 +1,16 @@
 """Scaling laws that say how far to trust them: fit, predict, plan, compare and tune from runs."""
 
-from fitting.comparisons import Comparison, compare
+from fitting.compare.comparison import Comparison, compare
 from fitting.fits import Fit, fit
-from fitting.laws import Law
-from fitting.planning import Plan
-from fitting.predictions import Prediction
-from fitting.reading import read_runs
-from fitting.recipes import read_recipes
-from fitting.runs import Runs
-from fitting.solver import Solution, Status, solve
-from fitting.sweeps import read_sweep
-from fitting.tunings import Tuning, tune
+from fitting.laws.forms import Law
+from fitting.plan.planning import Plan
+from fitting.predict.prediction import Prediction
+from fitting.stats.solver import Solution, Status, solve
+from fitting.tables.reading import read_runs
+from fitting.tables.recipes import read_recipes
+from fitting.tables.runs import Runs
+from fitting.tables.sweeps import read_sweep
+from fitting.tune.tuning import Tuning, tune
 
 __all__ = [
     "Comparison",

@@ -8,20 +8,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fitting import planning, predictions
-from fitting.backtests import Backtest
-from fitting.calibration import Calibration, smaller_parts
-from fitting.diagnostics import diagnose
-from fitting.frontier import Frontier
-from fitting.law_fit import LawFit
-from fitting.links import Link, fit_link
-from fitting.posterior import Posterior
-from fitting.priors import Prior, shipped_prior
-from fitting.reading import read_targets
-from fitting.runs import check_level, positive
-from fitting.sweeps import Sweep
-from fitting.trust import TrackRecord
-from fitting.tunings import tune
+from fitting.laws.diagnostics import diagnose
+from fitting.laws.frontier import Frontier
+from fitting.laws.law_fit import LawFit
+from fitting.plan import planning
+from fitting.predict import prediction as predictions
+from fitting.predict.backtests import Backtest
+from fitting.predict.calibration import Calibration, smaller_parts
+from fitting.predict.links import Link, fit_link
+from fitting.predict.posterior import Posterior
+from fitting.predict.priors import Prior, shipped_prior
+from fitting.predict.trust import TrackRecord
+from fitting.tables.reading import read_targets
+from fitting.tables.runs import check_level, positive
+from fitting.tables.sweeps import Sweep
+from fitting.tune.tuning import tune
 from foretrain.io import InputError
 from foretrain.io.tables import TableLike
 

@@ -10,8 +10,11 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 
 from fitting.answers import Answers
-from fitting.diagnostics import outliers
-from fitting.drawing import (
+from fitting.laws.diagnostics import outliers
+from fitting.laws.isoflops import find_budgets
+from fitting.plan.planning import Plan
+from fitting.predict.prediction import Prediction
+from fitting.reports.drawing import (
     COMPUTE,
     MOST_VECTOR_POINTS,
     SHADES,
@@ -23,11 +26,8 @@ from fitting.drawing import (
     shortened,
     spread,
 )
-from fitting.isoflops import find_budgets
-from fitting.laws import Floats
-from fitting.planning import Plan
-from fitting.predictions import Prediction
-from fitting.wording import compute, count
+from fitting.reports.wording import compute, count
+from fitting.stats.arrays import Floats
 from foretrain.io import InputError
 from foretrain.io.pages import BLUE, GREEN, GREY, ORANGE, literal, new_figure
 

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fitting import planning, predictions
 from fitting.answers import Answers, Metrics
-from fitting.laws import Law, find_law
-from fitting.priors import choose_kind
-from fitting.problem import Problem, check_resampling, padded_length
-from fitting.reading import read_runs
-from fitting.runs import Runs, check_level, positive, runs_from_arrays
-from fitting.solver import Status
-from fitting.sweeps import Sweep
+from fitting.laws.forms import Law, find_law
+from fitting.laws.problem import Problem, check_resampling, padded_length
+from fitting.plan import planning
+from fitting.predict import prediction as predictions
+from fitting.predict.priors import choose_kind
+from fitting.stats.solver import Status
+from fitting.tables.reading import read_runs
+from fitting.tables.runs import Runs, check_level, positive, runs_from_arrays
+from fitting.tables.sweeps import Sweep
 from foretrain.io import InputError
 from foretrain.io.paths import PathLike
 from foretrain.io.tables import TableLike

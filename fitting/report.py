@@ -2,9 +2,9 @@
 
 from fitting import summaries
 from fitting.answers import Answers, Metrics
-from fitting.pages import write_about
-from fitting.planning import Plan
-from fitting.predictions import Prediction
+from fitting.plan.planning import Plan
+from fitting.predict.prediction import Prediction
+from fitting.reports.pages import write_about
 from foretrain.io.paths import PathLike
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from fitting.answers import Answers
-from fitting.backtests import Backtest
-from fitting.planning import Plan
-from fitting.predictions import Prediction
-from fitting.solver import Status
-from fitting.tuning_summaries import of_tuning
-from fitting.wording import Summary, compute, count, span_text
+from fitting.plan.planning import Plan
+from fitting.predict.backtests import Backtest
+from fitting.predict.prediction import Prediction
+from fitting.reports.wording import Summary, compute, count, span_text
+from fitting.stats.solver import Status
+from fitting.tune.summaries import of_tuning
 
 _DERIVED_TITLES = {
     "A_at_pivot": "size term at the pivot",

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from foretrain.io import InputError
-from foretrain.io.echoes import silence_echoes
+from foretrain.training.hosts.echoes import silence_echoes
 
 COORDINATOR = "FORETRAIN_COORDINATOR"  # HOST:PORT, or "tpu" to ask the TPU runtime.
 PROCESSES = "FORETRAIN_PROCESSES"

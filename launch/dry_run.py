@@ -13,13 +13,14 @@ from foretrain import training
 from foretrain.io import InputError
 from foretrain.io.accelerators import check_utilisation, find_accelerator
 from foretrain.io.compilation import enable_compilation_cache
-from foretrain.training import feed, memory
 from foretrain.training.config import check_config
-from foretrain.training.costs import flops_per_example
 from foretrain.training.family import completed
+from foretrain.training.hosts import feed
+from foretrain.training.hosts.workers import worker_pool
+from foretrain.training.resources import memory
+from foretrain.training.resources.costs import flops_per_example
 from foretrain.training.sharding import make_mesh
 from foretrain.training.task import network
-from foretrain.training.workers import worker_pool
 
 __all__ = ["dry_run"]
 

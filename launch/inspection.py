@@ -5,12 +5,12 @@ from typing import Any
 
 import fitting
 import neuneu_jax
-from fitting.columns import EXPECTED, candidates_for
+from fitting.tables.columns import EXPECTED, candidates_for
 from foretrain.io import InputError, paths
 from foretrain.io.errors import suggest
 from foretrain.io.readings import Reading
 from foretrain.io.tables import read_table
-from neuneu_jax.logs import columns as log_columns
+from foretrain.logs import columns as log_columns
 
 FORMS = ("runs", "log")
 

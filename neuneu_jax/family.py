@@ -5,17 +5,17 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from foretrain.io import paths
+from foretrain.logs import sample
 from foretrain.training import Task
 from foretrain.training.family import Size, transformer_size
 from neuneu_jax.forecasting.forecaster import Forecaster
 from neuneu_jax.forecasting.loading import load
-from neuneu_jax.logs import embedded
 from neuneu_jax.networks.checkpoints import VARIANTS, NeuNeuWeights
 from neuneu_jax.training import task
 
 
 class NeuNeuFamily(NeuNeuWeights):
-    unit, stand_in = "examples", f"runs of {len(embedded.STEPS)} checkpoints"
+    unit, stand_in = "examples", f"runs of {len(sample.STEPS)} checkpoints"
     size_keys = ("width", "depth", "heads", "hidden")
 
     def default_config(self) -> ConfigDict:
@@ -29,11 +29,11 @@ class NeuNeuFamily(NeuNeuWeights):
         return built if is_stock else dataclasses.replace(built, flops_per_example=0.0)
 
     def has_data(self, config: ConfigDict) -> bool:
-        return config.data.path == embedded.NAME or super().has_data(config)
+        return config.data.path == sample.NAME or super().has_data(config)
 
     def stand_in_task(self, config: ConfigDict) -> Task:
         config = ConfigDict(config.to_dict())
-        config.data.update(path=embedded.NAME, losses="", validation=0.0)
+        config.data.update(path=sample.NAME, losses="", validation=0.0)
         config.data.update(exclude_families=(), exclude_runs=(), exclude_tasks=())
         return self.build_task(config)
 

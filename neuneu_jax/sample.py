@@ -1,5 +1,5 @@
 """A released import path, which copied configs use."""
 
-from neuneu_jax.logs.embedded import LOSS_VALUES, NAME, RUNS, STEPS, TASKS, loss_vectors, table
+from foretrain.logs.sample import LOSS_VALUES, NAME, RUNS, STEPS, TASKS, loss_vectors, table
 
 __all__ = ["LOSS_VALUES", "NAME", "RUNS", "STEPS", "TASKS", "loss_vectors", "table"]

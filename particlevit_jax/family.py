@@ -45,7 +45,7 @@ class ParticleViTFamily(ParticleViTWeights):
         return inference.load(checkpoint, self)
 
     def write_onnx(self, weights: Weights, path: epath.Path) -> None:
-        from particlevit_jax.onnx_export import write_onnx
+        from particlevit_jax.export.onnx_model import write_onnx
 
         write_onnx(self, weights, path)
 

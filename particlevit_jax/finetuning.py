@@ -15,11 +15,12 @@ from foretrain.io import InputError, paths
 from foretrain.training import folder
 from foretrain.training.config import adopt_architecture, require_range
 from foretrain.training.family import completed
-from foretrain.training.feed import largest_on_any_host
-from particlevit_jax import judging, published, task
+from foretrain.training.hosts.feed import largest_on_any_host
+from particlevit_jax import task
+from particlevit_jax.evaluation import judging, published
 from particlevit_jax.inference import load
+from particlevit_jax.jets.feed.splits import Splits
 from particlevit_jax.jets.formats import CORPUS_LABELS
-from particlevit_jax.jets.splits import Splits
 
 FORMAT_VERSION = 1
 RESULTS, REPORT = "metrics.json", "report.html"
@@ -122,7 +123,7 @@ def _judge(
     runs: dict[int, epath.Path], splits: Splits, config: ConfigDict, asked: judging.Questions
 ) -> dict[str, Any]:
     """Only now, after every choice has been made, are the test jets looked at."""
-    from particlevit_jax.report import write_report
+    from particlevit_jax.evaluation.report import write_report
 
     per_seed, curves = [], []
     dependence: dict[str, Any] = {}  # Of the first seed's tagger.

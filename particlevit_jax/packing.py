@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from foretrain.training.task import Batch
+from particlevit_jax.jets.feed.views import JetViews
 from particlevit_jax.jets.table import Jets, ranks
-from particlevit_jax.jets.views import JetViews
 
 _SLOT_MULTIPLE = 8  # Vector units like it, and cuDNN needs an even length.
 

@@ -11,7 +11,8 @@ from foretrain.io import InputError
 from foretrain.training.config import require_range
 from foretrain.training.downstream import Downstream, PageTable, Result
 from foretrain.training.family import completed
-from particlevit_jax import finetuning, published
+from particlevit_jax import finetuning
+from particlevit_jax.evaluation import published
 from particlevit_jax.task import splits_from
 
 _TASKS = {"top": "top tagging", "qg": "quark/gluon tagging"}

@@ -12,11 +12,11 @@ from foretrain.io import InputError, terminal
 from foretrain.training.config import require_choice, require_range
 from particlevit_jax import checkpoints, features
 from particlevit_jax.jets import sample
+from particlevit_jax.jets.feed.splits import Splits, open_splits
+from particlevit_jax.jets.feed.stream import LANES, WINDOW_JETS, Stream
+from particlevit_jax.jets.feed.views import JetViews
 from particlevit_jax.jets.plausibility import doubts
-from particlevit_jax.jets.splits import Splits, open_splits
-from particlevit_jax.jets.stream import LANES, WINDOW_JETS, Stream
 from particlevit_jax.jets.table import COLUMNS, ETA, MAX_PARTICLES, NO_TYPE, PHI, TYPE, Jets
-from particlevit_jax.jets.views import JetViews
 from particlevit_jax.losses import CrossEntropy, by_class
 from particlevit_jax.model import ParticleViT
 from particlevit_jax.packing import Packer

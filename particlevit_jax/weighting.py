@@ -9,11 +9,11 @@ import numpy as np
 
 from foretrain.io import InputError
 from foretrain.io.errors import listing, suggest
-from particlevit_jax.jets.corpus import Corpus
+from particlevit_jax.jets.feed.corpus import Corpus
+from particlevit_jax.jets.feed.splits import Splits
+from particlevit_jax.jets.feed.views import JetViews
 from particlevit_jax.jets.kinematics import summed
-from particlevit_jax.jets.splits import Splits
 from particlevit_jax.jets.table import Jets
-from particlevit_jax.jets.views import JetViews
 
 SUMMED = ("pt", "mass")  # Known of any jet, from its particles.
 _JETS_PER_CELL, _MOST_BINS, _MOST_CELLS = 20, 50, 10**7

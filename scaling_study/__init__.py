@@ -2,7 +2,7 @@
 
 from scaling_study.driver import list_runs, run_study
 from scaling_study.planned import write_planned_config
-from scaling_study.recipe_stages import open_study
+from scaling_study.recipes.study import open_study
 from scaling_study.settings import default_settings
 from scaling_study.stages import Study
 

@@ -6,7 +6,7 @@ from etils import epath
 
 from foretrain.io import paths
 from foretrain.training import folder
-from scaling_study.design import Run
+from scaling_study.design.runs import Run
 from scaling_study.runner import Job
 
 _STATE_BYTES = 12  # For each parameter: itself and AdamW's two moments. Muon needs less.

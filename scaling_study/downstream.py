@@ -13,9 +13,9 @@ from foretrain.io import paths
 from foretrain.training import Downstream, find_family
 from foretrain.training.family import Size
 from foretrain.training.folder import FORMAT_VERSION
-from scaling_study.design import Design, Run
+from scaling_study.design.runs import Design, Run
+from scaling_study.design.tuning import Rule
 from scaling_study.runner import Job
-from scaling_study.tuning import Rule
 
 
 @dataclasses.dataclass(frozen=True)

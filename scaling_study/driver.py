@@ -10,15 +10,16 @@ from ml_collections import ConfigDict
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import suggest
 from foretrain.training import find_family, folder
-from foretrain.training.workers import available_cores, worker_pool
-from scaling_study import seal, sizing
-from scaling_study.design import Design
-from scaling_study.recipe_stages import open_study
+from foretrain.training.hosts.workers import available_cores, worker_pool
+from scaling_study import seal
+from scaling_study.design import sizing
+from scaling_study.design.runs import Design
+from scaling_study.recipes.study import open_study
+from scaling_study.recipes.variants import variant_configs
 from scaling_study.runner import Pool
 from scaling_study.seal import RECORD, REPORT
-from scaling_study.settings import check_settings
+from scaling_study.settings import check_settings, has_variants
 from scaling_study.stages import Staged, UnfinishedError, is_after_the_seal, slots
-from scaling_study.variants import has_variants, variant_configs
 
 ENDS = ("design", "prediction", "result")
 

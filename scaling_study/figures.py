@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from foretrain.io.pages import BLUE, GREEN, GREY, ORANGE, literal, new_figure
 from foretrain.training import Downstream
 from scaling_study import forecasts
-from scaling_study.tuning import Rule
+from scaling_study.design.tuning import Rule
 
 Targets = Sequence[Mapping[str, Any]]
 

@@ -14,11 +14,10 @@ from foretrain.training import identity
 from foretrain.training.config import flatten
 from foretrain.training.family import Family, FamilyLike, Size, completed, find_family
 from scaling_study import seal
-from scaling_study.design import Design
-from scaling_study.grid import Cell
-from scaling_study.settings import default_settings
-from scaling_study.tuning import Rule
-from scaling_study.variants import has_variants
+from scaling_study.design.grid import Cell
+from scaling_study.design.runs import Design
+from scaling_study.design.tuning import Rule
+from scaling_study.settings import default_settings, has_variants
 
 _WIDEST = 16_384
 _FILE = '''"""A model of {params:,} parameters on {data:,} {unit}, from `foretrain plan`.

@@ -9,9 +9,9 @@ from rich.filesize import decimal
 from foretrain.io import paths
 from foretrain.io.pages import svg, write_page
 from scaling_study import figures, forecasts, seal
-from scaling_study.design import Design
+from scaling_study.design.runs import Design
+from scaling_study.design.tuning import Rule
 from scaling_study.seal import FIGURES, REPORT
-from scaling_study.tuning import Rule
 
 
 def save_figures(workdir: epath.Path, drawn: Mapping[str, Figure]) -> None:

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 from foretrain import training
 from foretrain.io import paths, terminal
 from foretrain.training import folder as run_folder
-from foretrain.training import stopping, workers
+from foretrain.training.hosts import stopping, workers
 
 Pool = concurrent.futures.Executor | None
 _DIVERGED = "diverged.json"

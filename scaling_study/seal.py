@@ -18,7 +18,7 @@ import fitting
 from foretrain.io import InputError, paths
 from foretrain.training import Downstream
 from scaling_study import forecasts, watching
-from scaling_study.design import Design, Run
+from scaling_study.design.runs import Design, Run
 from scaling_study.downstream import DownstreamJob
 
 FORMAT_VERSION = 1

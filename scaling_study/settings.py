@@ -56,6 +56,10 @@ def default_settings(family: FamilyLike) -> ConfigDict:
     )
 
 
+def has_variants(config: ConfigDict) -> bool:
+    return "study" in config and bool(config.study.get("variants"))
+
+
 def check_settings(config: ConfigDict) -> None:
     if "study" not in config:
         raise InputError(

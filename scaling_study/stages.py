@@ -15,12 +15,13 @@ from foretrain.io.tables import write_csv
 from foretrain.training import folder, identity
 from foretrain.training.checkpoints import refuse_patterns
 from foretrain.training.config import recorded, refuse_changes
-from scaling_study import cost, downstream, forecasts, refinement, runner, seal, tuning
-from scaling_study.design import RUNS, Design, Run
-from scaling_study.grid import Cell
+from scaling_study import cost, downstream, forecasts, runner, seal
+from scaling_study.design import refinement, tuning
+from scaling_study.design.grid import Cell
+from scaling_study.design.runs import RUNS, Design, Run
 from scaling_study.runner import Job, Pool
 from scaling_study.seal import DECISIONS, FIGURES, RECORD, REPORT
-from scaling_study.variants import has_variants
+from scaling_study.settings import has_variants
 
 _RECORDS = (seal.TABLE, seal.PREDICTION, seal.RESULT, folder.RECORD)
 OWN_FILES = (*_RECORDS, REPORT, RUNS, DECISIONS, FIGURES)

@@ -10,7 +10,9 @@ import jax
 from etils import epath
 
 from foretrain.io import InputError, paths, terminal
+from foretrain.logs import read_log
 from foretrain.training import folder
+from loss_curves import watch
 from scaling_study.runner import Job
 
 FORMAT_VERSION = 1
@@ -42,16 +44,12 @@ class Watcher:
             self._next_look = time.monotonic() + rest
 
     def _look(self) -> None:
-        import neuneu_jax
-
         own = self._workdir / self._run.folder
         if self._history is None:
             summaries = paths.matching(own.parent, f"*/{folder.SUMMARY}")
             summaries.sort(key=lambda summary: -paths.read_json(summary)["params"])
-            self._history = neuneu_jax.read_log([s.parent for s in summaries[:_MOST_EARLIER]])
-        found = neuneu_jax.watch(
-            own, self._workdir, history=self._history, loss_name=self._loss_name
-        )
+            self._history = read_log([s.parent for s in summaries[:_MOST_EARLIER]])
+        found = watch(own, self._workdir, history=self._history, loss_name=self._loss_name)
         found.report(own / PAGE, _SECONDS_BETWEEN_LOOKS)
         (look,) = json.loads(found.table[list(_KEPT)].to_json(orient="records"))
         before = [one for one in looks(self._workdir, self._run) if one["step"] < look["step"]]

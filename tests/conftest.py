@@ -32,7 +32,8 @@ def optimised_solver():
     """The exceptions to those flags: they are compiled a few times, and run for long."""
     import jax
 
-    from fitting import inference, solver
+    from fitting.predict import model as inference
+    from fitting.stats import solver
 
     plain, options = solver._program, {"xla_backend_optimization_level": 2}
     with pytest.MonkeyPatch.context() as patch:

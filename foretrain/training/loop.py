@@ -18,12 +18,14 @@ from foretrain.io import paths, terminal
 from foretrain.io.compilation import enable_compilation_cache
 from foretrain.io.errors import PreemptedError
 from foretrain.io.weights import check_shapes
-from foretrain.training import costs, feed, folder, hardware, stopping, validation
+from foretrain.learning_rates import learning_rates
+from foretrain.training import folder, validation
 from foretrain.training.checkpoints import Checkpoints, refuse_patterns, restore
 from foretrain.training.config import check_config
+from foretrain.training.hosts import feed, stopping
 from foretrain.training.log import MetricsLog, Row, smoothed_final_loss
 from foretrain.training.meter import Meter
-from foretrain.training.optimiser import learning_rates
+from foretrain.training.resources import costs, hardware
 from foretrain.training.sharding import make_mesh
 from foretrain.training.step import Programs, State, programs_for
 from foretrain.training.task import Params, Task

@@ -6,23 +6,10 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from ml_collections import ConfigDict
 
 from foretrain.training.task import Params
-
-
-def learning_rates(settings: ConfigDict, total: int, steps: np.ndarray) -> np.ndarray:
-    """The rate of each of `steps`, counted from 0: warm-up, a plateau, then the cooldown."""
-    warmup = math.floor(settings.warmup * total)
-    cooldown = settings.cooldown * (total - warmup)
-    rising = settings.start_rate + (1 - settings.start_rate) * steps / max(warmup, 1)
-    left = np.minimum((total - steps) / max(cooldown, 1), 1)
-    if settings.schedule == "cosine":
-        left = (1 - np.cos(np.pi * left)) / 2
-    falling = settings.end_rate + (1 - settings.end_rate) * left
-    return (settings.learning_rate * np.where(steps < warmup, rising, falling)).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from etils import epath
 
 from foretrain.io import paths
-from foretrain.training import feed
+from foretrain.training.hosts import feed
 from foretrain.training.log import Row
 from foretrain.training.step import Programs
 from foretrain.training.task import Params, Task, Vectors

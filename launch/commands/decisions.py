@@ -72,7 +72,7 @@ def compare(
 ) -> None:
     """Say which recipe wins at a larger scale, and by how much."""
     import fitting
-    from fitting.comparison_summaries import of_comparison
+    from fitting.compare.summaries import of_comparison
 
     _prepare(runs, report)
     recipes = fitting.read_recipes(runs, by, metric=metric, better=better, **reading)
@@ -100,7 +100,7 @@ def tune(
 ) -> None:
     """Give a large run its learning rate and batch size, from a sweep of small ones."""
     import fitting
-    from fitting.tuning_summaries import of_tuning
+    from fitting.tune.summaries import of_tuning
 
     _prepare(sweep, report)
     table = fitting.read_sweep(sweep, **swept, **reading)

@@ -13,7 +13,7 @@ from launch.commands.options import Encoding, option, say_what_was_read, with_op
 
 if TYPE_CHECKING:
     from fitting import Fit, Plan
-    from fitting.wording import Summary
+    from fitting.reports.wording import Summary
 
 app = typer.Typer()
 
@@ -135,8 +135,8 @@ def _fit(
 ) -> "Fit":
     """With `swept`, the table may be a sweep."""
     import fitting
-    from fitting.law_files import load_law
-    from fitting.sweeps import Sweep, read_ladder_or_sweep
+    from fitting.laws.law_files import load_law
+    from fitting.tables.sweeps import Sweep, read_ladder_or_sweep
     from foretrain.io import compilation, outputs
 
     law = settings["law"]

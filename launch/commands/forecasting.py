@@ -203,7 +203,7 @@ def losses(
     out = out or f"{unit}_losses.npy"
 
     from foretrain.io import outputs, terminal
-    from neuneu_jax.logs import language_model
+    from neuneu_jax.token_losses import language_model
 
     outputs.check_output(out, (".npy", ""), [text])
     values = language_model.compute_losses(

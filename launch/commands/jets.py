@@ -106,7 +106,7 @@ def finetune(
     if as_json:
         terminal.print_json(results)
     elif is_tagger:
-        from particlevit_jax import report
+        from particlevit_jax.evaluation import report
 
         terminal.print_table(*report.result_table(results))
     else:

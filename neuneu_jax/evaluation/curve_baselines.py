@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fitting import solve
+from foretrain.logs.histories import padded
 from neuneu_jax.forecasting.forecaster import Questions
-from neuneu_jax.logs.histories import padded
 
 # accuracy = b + a / (1 + exp(-k (x - x0))), with x the log of the loss. The bounds are the paper's.
 # In the order a, k, x0, b.

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io import InputError
+from foretrain.logs import Log
+from foretrain.logs.histories import SERIES, Histories
 from neuneu_jax.forecasting.forecaster import Forecaster, Questions
-from neuneu_jax.logs import Log
-from neuneu_jax.logs.histories import SERIES, Histories
 
 CUTS = ("count", "step")
 MODES = ("anchored", "sequential", "sequential-real")

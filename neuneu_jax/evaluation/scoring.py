@@ -9,12 +9,12 @@ import pandas as pd
 
 from foretrain.io import paths
 from foretrain.io.errors import InputError, listing, suggest
+from foretrain.logs import Log, LogLike, read_log
+from foretrain.logs.histories import SERIES
 from neuneu_jax.evaluation import curve_baselines, protocol, trained_baselines
 from neuneu_jax.evaluation.protocol import Holdout
 from neuneu_jax.forecasting.forecaster import Forecaster
 from neuneu_jax.forecasting.loading import SHIPPED, load
-from neuneu_jax.logs import Log, LogLike, read_log
-from neuneu_jax.logs.histories import SERIES
 
 # Each gives a point (questions,) or quantiles (questions, 5), and NaN where it has no answer.
 BASELINES: dict[str, Callable[[Holdout, Log | None], np.ndarray]] = {

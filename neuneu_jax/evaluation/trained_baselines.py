@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from foretrain.logs import Log
 from neuneu_jax.evaluation.curve_baselines import fit_logistic, logistic
 from neuneu_jax.evaluation.protocol import Holdout, with_losses
-from neuneu_jax.logs import Log
 
 FOLDS = 5
 _FEWEST_POINTS = 4  # The logistic has four parameters.

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from foretrain.io.compilation import enable_compilation_cache
 from foretrain.io.weights import Weights
+from foretrain.logs import Log
+from foretrain.logs.histories import Histories
 from foretrain.training.task import Network
-from neuneu_jax.logs import Log
-from neuneu_jax.logs.histories import Histories
 from neuneu_jax.networks import lcpfn
 from neuneu_jax.networks.features import describe
 

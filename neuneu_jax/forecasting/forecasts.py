@@ -11,14 +11,14 @@ from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
 from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
-from neuneu_jax.curves.plans import Planner, ScheduleLike
+from foretrain.logs import Log, LogLike, read_log
+from foretrain.logs.histories import SERIES, Histories
+from foretrain.logs.names import chance_level
+from loss_curves.schedules.plans import Planner, ScheduleLike
+from loss_curves.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
 from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
 from neuneu_jax.forecasting.loading import SHIPPED, SHIPPED_FOR_HISTORY, load
 from neuneu_jax.forecasting.with_history import History
-from neuneu_jax.logs import Log, LogLike, read_log
-from neuneu_jax.logs.histories import SERIES, Histories
-from neuneu_jax.logs.names import chance_level
-from neuneu_jax.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
 
 FEWEST_OBSERVATIONS = 3
 

@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 
 from foretrain.io import InputError
 from foretrain.io.numbers import step_text
+from foretrain.logs import Log
 from neuneu_jax.forecasting.forecaster import Forecaster, Questions
-from neuneu_jax.logs import Log
-from neuneu_jax.logs.loss_vectors import LossInput, LossVectors
 from neuneu_jax.networks import layers
+from neuneu_jax.token_losses.loss_vectors import LossInput, LossVectors
 
 _TOKENS_PER_CALL = 1024  # Enough for efficient products, and few enough to stay in the cache.
 

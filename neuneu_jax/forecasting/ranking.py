@@ -11,18 +11,18 @@ from foretrain.io import paths
 from foretrain.io.errors import InputError, listing, suggest
 from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
-from neuneu_jax.curves.forecasts import forecast_wanted, is_short
-from neuneu_jax.curves.plans import Planner, ScheduleLike
-from neuneu_jax.curves.reading import Losses
+from foretrain.logs import Log, LogLike, read_log
+from foretrain.logs.formats.tabular import read_targets
+from foretrain.logs.histories import SERIES, Histories
+from loss_curves.forecasts import forecast_wanted, is_short
+from loss_curves.reading import Losses
+from loss_curves.schedules.plans import Planner, ScheduleLike
+from loss_curves.targets import finite_steps, require_ends, whole_if_possible
 from neuneu_jax.forecasting import forecasts
 from neuneu_jax.forecasting.forecaster import Forecaster
+from neuneu_jax.forecasting.groups import subtasks
 from neuneu_jax.forecasting.loading import SHIPPED, SHIPPED_FOR_HISTORY
 from neuneu_jax.forecasting.with_history import History
-from neuneu_jax.logs import Log, LogLike, read_log
-from neuneu_jax.logs.groups import subtasks
-from neuneu_jax.logs.histories import SERIES, Histories
-from neuneu_jax.logs.tabular import read_targets
-from neuneu_jax.targets import finite_steps, require_ends, whole_if_possible
 
 KEEP, STOP, UNDECIDED = "keep", "stop", "too early to say"
 CRITERIA = ("accuracy", "loss")

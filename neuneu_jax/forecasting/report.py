@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 
 from foretrain.io import outputs, pages, paths
 from foretrain.io.numbers import step_text
-from neuneu_jax.fans import draw_fan
+from foretrain.logs import Log
+from foretrain.logs.histories import SERIES, Histories
+from loss_curves.fans import draw_fan
+from loss_curves.targets import COLUMNS
 from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
 from neuneu_jax.forecasting.with_history import History
-from neuneu_jax.logs import Log
-from neuneu_jax.logs.histories import SERIES, Histories
-from neuneu_jax.targets import COLUMNS
 
 MOST_CHARTS, MOST_ROWS = 120, 2000
 _POINTS, _ACROSS, _PER_FIGURE = 16, 3, 12

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io.errors import InputError, listing
+from foretrain.logs import Log
+from foretrain.logs.histories import SERIES
+from foretrain.logs.settings import Settings
+from loss_curves import earlier
 from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
-from neuneu_jax.logs import Log, earlier
-from neuneu_jax.logs.histories import SERIES
-from neuneu_jax.logs.settings import Settings
 from neuneu_jax.networks.comparisons import Comparison, Finished, compare, sizes_of
 
 _WIDENING = 1.1  # On a lineage that it has not seen, the network's own band holds only 75%.

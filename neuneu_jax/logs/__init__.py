@@ -1,6 +1,5 @@
-"""Evaluation logs, as tools write them, read into one tidy table; and invented ones."""
+"""A released import path. Logs are read by `foretrain.logs`."""
 
-from neuneu_jax.logs.log import Log
-from neuneu_jax.logs.reading import LogLike, read_log
+from foretrain.logs import Log, LogLike, read_log
 
 __all__ = ["Log", "LogLike", "read_log"]

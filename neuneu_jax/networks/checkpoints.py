@@ -12,8 +12,8 @@ from foretrain.io import InputError, paths
 from foretrain.io.pytorch import read_pytorch, state_dict
 from foretrain.io.weights import Weights, WrongNetworkError
 from foretrain.training import Family
-from neuneu_jax.logs.loss_vectors import LossInput
 from neuneu_jax.networks import lcpfn, published, relative, siblings
+from neuneu_jax.token_losses.loss_vectors import LossInput
 
 NETWORK = "neuneu"
 _AUTHORS_CHECKPOINTS = (25, 52)  # The fewest and the most in a run that they trained on.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from neuneu_jax.logs.histories import Histories
-from neuneu_jax.logs.settings import Settings
+from foretrain.logs.histories import Histories
+from foretrain.logs.settings import Settings
 from neuneu_jax.networks.features import UNIT
 
 SIBLINGS = 10  # The nearest, which the network reads one by one.

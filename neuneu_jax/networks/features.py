@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuneu_jax.logs.histories import Histories
+from foretrain.logs.histories import Histories
 
 # Differences are measured in this unit, about the scatter between two evaluations.
 UNIT = 0.02

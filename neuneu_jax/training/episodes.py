@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from neuneu_jax.logs.histories import Histories
-from neuneu_jax.logs.synthetic import Run, invent_run
+from foretrain.logs.histories import Histories
 from neuneu_jax.networks import lcpfn
 from neuneu_jax.networks.features import describe
+from neuneu_jax.training.synthetic import Run, invent_run
 
 TARGETS = 6
 MOST_TASKS = 32

@@ -9,11 +9,11 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError
-from neuneu_jax.logs.synthetic import Run
 from neuneu_jax.networks import layers
 from neuneu_jax.networks.features import UNIT
 from neuneu_jax.networks.relative import RelativeNeuNeu
 from neuneu_jax.training import episodes
+from neuneu_jax.training.synthetic import Run
 
 # A family's share of the examples is its number of series to this power: the large ones count
 # for more, but cannot drown the rest.

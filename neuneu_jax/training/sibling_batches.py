@@ -9,10 +9,10 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError
+from foretrain.logs.histories import Histories
+from foretrain.logs.settings import Settings
 from neuneu_jax.forecasting.forecaster import Questions, tidy_quantiles
 from neuneu_jax.forecasting.loading import load
-from neuneu_jax.logs.histories import Histories
-from neuneu_jax.logs.settings import Settings
 from neuneu_jax.networks import layers
 from neuneu_jax.networks.comparisons import Finished, compare
 from neuneu_jax.networks.features import UNIT

@@ -11,12 +11,12 @@ from ml_collections import ConfigDict
 
 from foretrain import training
 from foretrain.io import InputError, terminal
+from foretrain.logs import Log, read_log, sample
 from foretrain.training.config import require_choice, require_range
 from neuneu_jax.forecasting.loading import SHIPPED
 from neuneu_jax.forecasting.published import MeanLosses
-from neuneu_jax.logs import Log, embedded, read_log
-from neuneu_jax.logs.loss_vectors import LossInput, LossVectors
 from neuneu_jax.networks import checkpoints, lcpfn, published
+from neuneu_jax.token_losses.loss_vectors import LossInput, LossVectors
 from neuneu_jax.training import episodes, published_batches, relative_batches, sibling_batches
 
 _CACHED_BYTES = 2**30
@@ -28,7 +28,7 @@ def default_config() -> ConfigDict:
     # `variant` is one of the paper's (cnn, average, noloss), relative, siblings or lcpfn.
     config.model.members = 5
     config.data = {
-        "path": embedded.NAME,  # Anything that `foretrain forecast` reads.
+        "path": sample.NAME,  # Anything that `foretrain forecast` reads.
         "exclude_families": (),  # Names, which may have `*`.
         "exclude_runs": (),
         "exclude_tasks": (),
@@ -116,12 +116,12 @@ def _published_parts(
         published_batches.trajectories_of(scores),
         architecture.loss_values,
     )
-    invented = data.path == embedded.NAME and not (data.losses or log.folders)
+    invented = data.path == sample.NAME and not (data.losses or log.folders)
     if data.losses:
         vectors = LossVectors.open(data.losses, [run.name for run in runs], data.loss_files)
     elif invented:
         vectors = LossVectors.from_array(
-            "The sample", embedded.RUNS, embedded.STEPS, embedded.loss_vectors()
+            "The sample", sample.RUNS, sample.STEPS, sample.loss_vectors()
         )
     else:
         vectors = LossVectors.in_folders(data.path, log.folders, data.loss_files)

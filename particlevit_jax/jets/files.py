@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foretrain.io import InputError, paths
-from particlevit_jax.jets import description, sample
-from particlevit_jax.jets.description import Described
+from particlevit_jax.jets import sample
 from particlevit_jax.jets.formats import JETCLASS2_NAME, SUFFIXES
+from particlevit_jax.jets.ntuple import description
+from particlevit_jax.jets.ntuple.description import Described
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {

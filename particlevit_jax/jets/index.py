@@ -12,9 +12,9 @@ from pathlib import Path
 import platformdirs
 
 from foretrain.io import InputError, locks, paths, terminal
-from particlevit_jax.jets.description import Described, Description, MissingBranchError
 from particlevit_jax.jets.files import Files, Source
 from particlevit_jax.jets.formats import JetFile, open_file
+from particlevit_jax.jets.ntuple.description import Described, Description, MissingBranchError
 from particlevit_jax.jets.table import Jets
 
 FORMAT_VERSION = 3  # Of the cache, which is made anew.
@@ -91,7 +91,7 @@ def cache_folder() -> Path:
 def opened(source: Source) -> contextlib.AbstractContextManager[JetFile]:
     if isinstance(source, Path):
         return open_file(source)
-    from particlevit_jax.jets.described import open_described  # Awkward is slow to import.
+    from particlevit_jax.jets.ntuple.described import open_described  # Awkward is slow to import.
 
     return open_described(source)
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import listing
-from particlevit_jax.jets.description import Described
 from particlevit_jax.jets.faults import emptied, find_faults
 from particlevit_jax.jets.files import Source, list_files, split_of
 from particlevit_jax.jets.formats import UnknownLayoutError
 from particlevit_jax.jets.index import entry_for
+from particlevit_jax.jets.ntuple.description import Described
 from particlevit_jax.jets.plausibility import doubts
 from particlevit_jax.jets.table import COLUMNS, NO_LABEL, TYPE, TYPES, Jets
 
@@ -170,7 +170,7 @@ def inspect(source: paths.PathLike, *, classes: int = 210) -> dict[str, Any]:
 
 
 def _draft(source: paths.PathLike, first: Path) -> str | None:
-    from particlevit_jax.jets.drafts import draft
+    from particlevit_jax.jets.ntuple.drafts import draft
 
     try:
         return draft(first, os.fspath(Path(source).expanduser().absolute()))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from particlevit_jax.jets.corpus import Corpus
+from particlevit_jax.jets.feed.corpus import Corpus
 from particlevit_jax.jets.files import find_files
 from particlevit_jax.jets.sample import PARTICLES, encode
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import suggest
-from foretrain.training.workers import worker_pool
+from foretrain.training.hosts.workers import worker_pool
 from particlevit_jax.jets.kinematics import to_jets, types_from_flags
 from particlevit_jax.jets.table import MAX_PARTICLES, Jets
 

@@ -9,7 +9,9 @@ from scipy import optimize, stats
 from sklearn.gaussian_process.kernels import Matern
 
 import fitting
-from fitting import inference, priors, student
+from fitting.predict import model as inference
+from fitting.predict import priors
+from fitting.stats import student
 from foretrain.io import InputError
 
 
@@ -132,7 +134,7 @@ def test_a_badly_tuned_run_counts_for_little(ladder, fit):
 
 
 def test_a_large_table_is_thinned(true_loss, monkeypatch):
-    monkeypatch.setattr("fitting.posterior.MOST_RUNS", 64)
+    monkeypatch.setattr("fitting.predict.posterior.MOST_RUNS", 64)
     random = np.random.default_rng(0)
     params, tokens = 10 ** random.uniform((7, 9), (9, 11), (250, 2)).T
     loss = true_loss(params, tokens) * random.lognormal(0, 0.003, 250)

@@ -10,10 +10,10 @@ from scipy import optimize, stats
 
 import neuneu_jax
 from foretrain.io import InputError
+from foretrain.logs import sample
 from neuneu_jax.evaluation import curve_baselines
 from neuneu_jax.forecasting import ranking
 from neuneu_jax.forecasting.forecasts import COLUMNS
-from neuneu_jax.logs import embedded
 
 
 def log_of(accuracy, steps=None, run="r", task="t"):
@@ -42,10 +42,10 @@ def test_it_beats_last_value_on_the_embedded_sweep_and_the_figures_are_right():
     assert summary.mae["logistic"] < summary.mae["model"] < 0.7 * summary.mae["last"]
     assert summary.mae["lcpfn"] < summary.mae["last"] and not result.warnings
 
-    truth = embedded.table().accuracy.to_numpy().reshape(8, 6, 40)  # Nine of forty are shown.
+    truth = sample.table().accuracy.to_numpy().reshape(8, 6, 40)  # Nine of forty are shown.
     errors = np.abs(truth[..., 9:] - truth[..., 8:9])
     assert summary.mae["last"] == pytest.approx(errors.mean())
-    by_task = result.mae_by("task")["last"][list(embedded.TASKS)]
+    by_task = result.mae_by("task")["last"][list(sample.TASKS)]
     np.testing.assert_allclose(by_task, errors.mean(axis=(0, 2)))
     taus = [stats.somersd(truth[:, task, -1], truth[:, task, 8]).statistic for task in range(6)]
     assert summary.ranking["last"] == pytest.approx((1 + np.mean(taus)) / 2, abs=0.005)
@@ -61,7 +61,7 @@ def test_the_logistic_is_scipys():
     def law(x, a, k, middle, b):
         return b + a / (1 + np.exp(-k * (x - middle)))
 
-    rows = embedded.table().query("task == 'reading'")
+    rows = sample.table().query("task == 'reading'")
     x, y = np.log(rows.val_loss.to_numpy() + 1e-8), rows.accuracy.to_numpy()
     bounds = ([-2, -100, -10, 0], [2, 100, 10, 1])
     expected, _ = optimize.curve_fit(

@@ -8,7 +8,7 @@ import pytest
 
 import neuneu_jax
 from foretrain.io import InputError
-from neuneu_jax.targets import COLUMNS
+from loss_curves.targets import COLUMNS
 
 TIME = np.arange(1, 41) / 40
 

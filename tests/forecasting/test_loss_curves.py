@@ -10,8 +10,9 @@ import pytest
 
 import neuneu_jax
 from foretrain.io import InputError
-from neuneu_jax.curves import constants, descriptions
-from neuneu_jax.targets import COLUMNS
+from loss_curves import constants
+from loss_curves.schedules import descriptions
+from loss_curves.targets import COLUMNS
 
 END, WARMUP = 20_000, 400
 STEPS = np.arange(200.0, END + 1, 200)

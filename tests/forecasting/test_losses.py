@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from neuneu_jax import compute_losses
-from neuneu_jax.logs.language_model import word_losses
+from neuneu_jax.token_losses.language_model import word_losses
 
 TEXT = "Gluons  radiate more than quarks do,\nso their jets are unmistakably broader."
 

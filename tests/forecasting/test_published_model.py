@@ -8,13 +8,13 @@ import pytest
 import neuneu_jax
 from foretrain.io import InputError
 from foretrain.io.weights import locate
-from foretrain.training.optimiser import learning_rates
+from foretrain.learning_rates import learning_rates
 from foretrain.training.task import network
 from launch.config_files import load_config
 from neuneu_jax.forecasting import published
-from neuneu_jax.logs.loss_vectors import LossInput
 from neuneu_jax.networks import checkpoints, layers
 from neuneu_jax.networks import published as model
+from neuneu_jax.token_losses.loss_vectors import LossInput
 
 
 def close(found, expected):

@@ -5,8 +5,8 @@ import pytest
 
 import neuneu_jax
 from foretrain.io import InputError
+from foretrain.logs import sample
 from launch.config_files import load_config
-from neuneu_jax.logs import embedded
 from neuneu_jax.training import published_batches
 from neuneu_jax.training.task import build_task
 
@@ -20,11 +20,11 @@ def test_tiny_learns_and_its_weights_start_another_run(foretrain, logged, tmp_pa
     assert "width 16" in foretrain(*command, tmp_path / "b", *options).err
     assert logged(tmp_path / "b")[0] < 2 * summary["val_loss"]
 
-    log = neuneu_jax.read_log(embedded.table().query("run == 'run-a'"), until=8000)
+    log = neuneu_jax.read_log(sample.table().query("run == 'run-a'"), until=8000)
     found = neuneu_jax.forecast(
-        log, 12_000, model=tmp_path / "a", losses=embedded.loss_vectors()[0, 7]
+        log, 12_000, model=tmp_path / "a", losses=sample.loss_vectors()[0, 7]
     )
-    truth = embedded.table().query("run == 'run-a' and step == 12000").accuracy
+    truth = sample.table().query("run == 'run-a' and step == 12000").accuracy
     np.testing.assert_allclose(found.table.q50, truth, atol=0.1)
 
 

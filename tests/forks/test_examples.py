@@ -107,7 +107,7 @@ def test_another_block_is_studied_exported_loaded_tuned_and_scored(
     (exported,) = session.run(["probabilities"], {"particles": jets.padded(15)[:50]})
     np.testing.assert_allclose(exported, tagger.probabilities(jets)[:50], atol=1e-4)
 
-    monkeypatch.setattr("particlevit_jax.report.write_report", lambda *_: None)
+    monkeypatch.setattr("particlevit_jax.evaluation.report.write_report", lambda *_: None)
     succeeds("finetune", "weights", *tuning, *fork, "--json")
     assert particlevit_jax.load("tagger", load_config(BLOCK)).architecture.ffn_gain == 0.5
 

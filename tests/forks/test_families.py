@@ -15,7 +15,8 @@ import particlevit_jax
 from foretrain import training
 from foretrain.io import InputError
 from foretrain.io.weights import save_weights
-from foretrain.training import costs, identity
+from foretrain.training import identity
+from foretrain.training.resources import costs
 from foretrain.training.task import network
 from launch import experiments
 from launch.config_files import load_config

@@ -14,8 +14,8 @@ import particlevit_jax
 from foretrain.io import InputError
 from particlevit_jax import from_four_vectors, read_jets
 from particlevit_jax.jets import formats
-from particlevit_jax.jets.splits import open_splits
-from particlevit_jax.jets.stream import Stream
+from particlevit_jax.jets.feed.splits import open_splits
+from particlevit_jax.jets.feed.stream import Stream
 
 CLASSES = '[classes]\ngluon = "truth == 0"\nquark = "truth == 1"\n'
 POLAR = '[particles]\npt = "c_pt"\neta = "c_eta"\nphi = "c_phi"\nenergy = "c_e"\n'

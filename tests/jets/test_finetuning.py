@@ -6,8 +6,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import particlevit_jax
-from particlevit_jax import Jets, checkpoints, published
-from particlevit_jax.jets.splits import Splits
+from particlevit_jax import Jets, checkpoints
+from particlevit_jax.evaluation import published
+from particlevit_jax.jets.feed.splits import Splits
 
 pytestmark = pytest.mark.xdist_group("fine-tuning")
 

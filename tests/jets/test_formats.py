@@ -9,7 +9,7 @@ import uproot
 
 from foretrain.io import InputError
 from particlevit_jax import from_four_vectors, read_jets
-from particlevit_jax.jets.corpus import Corpus
+from particlevit_jax.jets.feed.corpus import Corpus
 from particlevit_jax.jets.files import find_files, list_files
 
 CODES = {-211: 0, -13: 1, -11: 2, 11: 4, 13: 5, 22: 6, 130: 7, 211: 8, -321: 0, 2212: 8, -2112: 7}

@@ -10,7 +10,8 @@ from onnx import TensorProto, helper
 
 from foretrain.io import InputError
 from foretrain.io.weights import save_weights
-from particlevit_jax import Tagger, onnx_graph
+from particlevit_jax import Tagger
+from particlevit_jax.export import onnx_graph
 
 pytestmark = pytest.mark.xdist_group("onnx")
 

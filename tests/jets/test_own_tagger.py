@@ -17,9 +17,10 @@ import particlevit_jax
 from foretrain.io import InputError
 from foretrain.io.weights import Weights
 from foretrain.training.task import network
-from particlevit_jax import Jets, ParticleViTFamily, finetuning, judging, task, weighting
+from particlevit_jax import Jets, ParticleViTFamily, finetuning, task, weighting
+from particlevit_jax.evaluation import judging
+from particlevit_jax.jets.feed.splits import Splits
 from particlevit_jax.jets.kinematics import summed
-from particlevit_jax.jets.splits import Splits
 
 pytestmark = pytest.mark.xdist_group("own tagger")
 

@@ -12,8 +12,10 @@ import pytest
 
 import particlevit_jax
 from foretrain.io import InputError
-from foretrain.training import folder, readers
-from particlevit_jax.jets import index, prepared
+from foretrain.training import folder
+from foretrain.training.hosts import readers
+from particlevit_jax.jets import index
+from particlevit_jax.jets.feed import prepared
 from particlevit_jax.packing import Packer
 
 SETTINGS = {

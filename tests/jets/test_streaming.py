@@ -9,10 +9,10 @@ import particlevit_jax
 from foretrain.io import InputError
 from launch.config_files import load_config
 from particlevit_jax import Jets, build_task, inspect
-from particlevit_jax.jets.corpus import Corpus
+from particlevit_jax.jets.feed.corpus import Corpus
+from particlevit_jax.jets.feed.splits import open_splits
+from particlevit_jax.jets.feed.stream import Stream
 from particlevit_jax.jets.files import list_files
-from particlevit_jax.jets.splits import open_splits
-from particlevit_jax.jets.stream import Stream
 
 SIZES = (1500, 2, 1024, 129, 1345)
 TOTAL = sum(SIZES)

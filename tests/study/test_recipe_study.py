@@ -10,8 +10,8 @@ import pytest
 from foretrain.io import InputError
 from launch.config_files import load_config
 from scaling_study import Study, list_runs
-from scaling_study.design import Design
-from scaling_study.variants import variant_configs
+from scaling_study.design.runs import Design
+from scaling_study.recipes.variants import variant_configs
 
 pytestmark = pytest.mark.xdist_group("study")
 PARALLEL = f"{Path(__file__).parents[2] / 'examples' / 'another_block.py'}:Parallel"

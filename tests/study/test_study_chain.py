@@ -37,7 +37,9 @@ def finished(foretrain, tmp_path_factory):
     write_corpus(home / "omnilearned")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
-        patch.setattr("particlevit_jax.report.write_report", lambda *_: None)  # Ten pages, unread.
+        patch.setattr(
+            "particlevit_jax.evaluation.report.write_report", lambda *_: None
+        )  # Ten pages, unread.
         assert "not finished" in foretrain(*STUDY, "--run", 12).err  # The ladder needs the rate.
         result = foretrain(*STUDY)
         assert result.status == 0, result.err

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 from launch.config_files import load_config
-from scaling_study import list_runs, refinement, tuning
-from scaling_study.design import Design
-from scaling_study.grid import Cell
+from scaling_study import list_runs
+from scaling_study.design import refinement, tuning
+from scaling_study.design.grid import Cell
+from scaling_study.design.runs import Design
 
 
 def designed(**settings):

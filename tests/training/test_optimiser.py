@@ -6,7 +6,8 @@ import optax
 import pytest
 
 from foretrain import training
-from foretrain.training.optimiser import Optimiser, learning_rates
+from foretrain.learning_rates import learning_rates
+from foretrain.training.optimiser import Optimiser
 
 SHAPES = {"blocks.0.up.kernel": (8, 20), "blocks.0.down.kernel": (20, 8), "norm.gain": (8,)}
 SHAPES |= {"head.kernel": (8, 3)}

@@ -9,7 +9,8 @@ import pytest
 
 from foretrain.io import InputError, locks, paths
 from foretrain.io.accelerators import ACCELERATORS, accelerator_of
-from foretrain.training import folder, memory, meter
+from foretrain.training import folder, meter
+from foretrain.training.resources import memory
 from launch.config_files import load_config
 from particlevit_jax import ParticleViTFamily
 from scaling_study import Study, list_runs

@@ -1,0 +1,1 @@
+"""Which recipe wins at scale?"""

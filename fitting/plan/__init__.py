@@ -1,0 +1,1 @@
+"""Which size and how much data, for this budget or this loss?"""

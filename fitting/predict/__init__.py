@@ -1,0 +1,1 @@
+"""What loss will this run reach?"""

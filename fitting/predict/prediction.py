@@ -1,0 +1,163 @@
+"""The loss of runs that have not been trained, with its interval."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fitting.laws.law_fit import LawFit
+from fitting.predict import trust
+from fitting.predict.calibration import DEFAULT_ERROR, Calibration, decades_beyond, smaller_parts
+from fitting.predict.links import Link, MetricPrediction
+from fitting.predict.posterior import Posterior
+from fitting.stats.arrays import Array
+from fitting.tables.runs import check_level, positive
+from foretrain.io import InputError
+
+_NUMBERS = ("params", "tokens", "flops", "loss", "low", "high", "reach")
+_TO_BACKTEST = "It takes 8 runs of 3 sizes below a third of the largest run's compute"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Basis:
+    """What an answer rests on."""
+
+    fit: LawFit
+    predictor: Posterior | Calibration
+    links: tuple[Link, ...]
+    track_record: trust.TrackRecord | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prediction:
+    """Floats for one run, or arrays of the shape that was asked for.
+
+    Attributes:
+      low, high: The interval that holds a new run's loss with probability `level`.
+      reach: How many times beyond the fitted runs the target lies, in compute, size or data.
+      backtested: False if the table was too small. A law's interval then has the default width.
+      metric: The first of `metrics`.
+      predictor: Which made it, such as "language prior" or "tied law".
+      law_loss: What the fitted law alone gives.
+      diverged: The names of the runs that were left out because they look diverged.
+    """
+
+    params: Array
+    tokens: Array
+    flops: Array
+    loss: Array
+    low: Array
+    high: Array
+    reach: Array
+    level: float
+    backtested: bool
+    metric: MetricPrediction | None
+    warnings: list[str]
+    predictor: str = ""
+    law_loss: Array = np.nan
+    metrics: tuple[MetricPrediction, ...] = ()
+    track_record: trust.TrackRecord | None = None
+    diverged: tuple[str, ...] = ()
+
+    @property
+    def law_differs(self) -> bool:
+        """Whether the law alone lies outside any of the intervals."""
+        return bool(np.any((self.law_loss < self.low) | (self.law_loss > self.high)))
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = _rows({name: getattr(self, name) for name in (*_NUMBERS, "law_loss")})
+        for metric in self.metrics:
+            ends = _rows({"value": metric.value, "low": metric.low, "high": metric.high})
+            for row, own in zip(rows, ends, strict=True):
+                row.setdefault("metrics", {})[metric.column] = own
+                if metric is self.metric:
+                    row.update(metric=own["value"], metric_low=own["low"], metric_high=own["high"])
+        return {
+            "predictions": rows,
+            "level": self.level,
+            "predictor": self.predictor,
+            "backtested": self.backtested,
+            "track_record": self.track_record and dataclasses.asdict(self.track_record),
+            "diverged": list(self.diverged),
+            "metric_column": self.metric and self.metric.column,
+            "warnings": self.warnings,
+        }
+
+
+def _rows(columns: dict[str, Array]) -> list[dict[str, Any]]:
+    rows = zip(*(np.ravel(values).tolist() for values in columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=False)) for row in rows]
+
+
+def _unchecked(basis: Basis) -> list[str]:
+    """A warning if the table is too small to back-test."""
+    if isinstance(basis.predictor, Posterior):
+        rests = "so the prediction leans on the prior, and nothing here checks it"
+        enough, needs = bool(smaller_parts(basis.fit.problem)), _TO_BACKTEST
+    else:
+        rests = (
+            f"so the interval has the default width ({DEFAULT_ERROR:.0%} x sqrt(1 + decades beyond "
+            "the runs), or more if they are noisy)"
+        )
+        enough, needs = basis.predictor.backtest_error is not None, f"{_TO_BACKTEST}, and 3 above"
+    return [] if enough else [f"There are too few runs to back-test, {rests}. {needs}."]
+
+
+def predict(
+    basis: Basis,
+    params: ArrayLike,
+    tokens: ArrayLike,
+    flops: ArrayLike | None,
+    unique_tokens: ArrayLike | None,
+    level: float,
+) -> Prediction:
+    given = {"params": params, "tokens": tokens, "flops": flops, "unique_tokens": unique_tokens}
+    arrays: dict[str, Any] = {
+        name: positive(name, value) for name, value in given.items() if value is not None
+    }
+    try:
+        arrays = dict(zip(arrays, np.broadcast_arrays(*arrays.values()), strict=True))
+    except ValueError as error:
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+        raise InputError(f"The shapes are {shapes}. Give one value of each a run.") from error
+    fit, predictor = basis.fit, basis.predictor
+    size, data = arrays["params"], arrays["tokens"]
+    cost = arrays.get("flops", fit.runs.flops_factor * size * data)
+    unique = arrays.get("unique_tokens", data)
+
+    loss = predictor.loss(size, data, unique)
+    if not np.all(np.isfinite(loss) & (loss > 0)):
+        raise InputError(
+            f"The {predictor.name} has no positive, finite loss there. "
+            "Ask about runs nearer to the fitted ones."
+        )
+    low, high = predictor.interval(size, data, unique, cost, check_level(level))
+    low, high = np.minimum(low, loss), np.maximum(high, loss)
+    reach = 10 ** decades_beyond(predictor.runs, size, data, cost)
+
+    unchecked = _unchecked(basis)
+    warnings = [*unchecked, *trust.cautions(predictor.runs, size, data, reach)]
+    warnings += basis.track_record.warnings if basis.track_record else []
+    diverged = predictor.diverged if isinstance(predictor, Posterior) else None
+    warnings += [] if diverged is None else trust.about_diverged(diverged)
+    if np.any(unique < data) and not fit.problem.law.uses_unique_tokens:
+        warnings.append(
+            f"The {predictor.name} counts repeated data as fresh. "
+            "Use --law data-constrained to account for the unique tokens."
+        )
+    metrics = tuple(link.carry(loss, low, high, level) for link in basis.links)
+    numbers = zip(_NUMBERS, (size, data, cost, loss, low, high, reach), strict=True)
+    arrays = {name: np.array(values)[()] for name, values in numbers}
+    return Prediction(
+        **arrays,
+        level=level,
+        backtested=not unchecked,
+        metric=metrics[0] if metrics else None,
+        warnings=warnings + [message for link in basis.links for message in link.warnings],
+        predictor=predictor.name,
+        law_loss=fit.loss(size, data, unique),
+        metrics=metrics,
+        track_record=basis.track_record,
+        diverged=() if diverged is None else tuple(diverged.names),
+    )

@@ -1,0 +1,94 @@
+"""How far to trust a prediction: the table's own track record, and what makes ladders fail."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from fitting.stats.arrays import Floats
+from fitting.tables.columns import SWEPT
+from fitting.tables.runs import Runs, count_distinct
+from foretrain.io.errors import InputError, listing
+
+# The furthest reach at which the intervals' coverage has been measured on many tables.
+_TESTED_REACH = 100
+_RATIO_MARGIN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class TrackRecord:
+    """The table's cheaper runs against its largest. `error` is the median, and signed."""
+
+    reach: float
+    fitted: int
+    predicted: int
+    covered: int
+    error: float
+    half_width: float
+
+    def __str__(self) -> str:
+        return (
+            f"Back-test: {self.fitted:,} cheaper runs predict the table's largest, at "
+            f"{self.reach:,.0f} times their compute, with an error of {self.error:+.1%} "
+            f"({self.covered:,} of {self.predicted:,} inside the interval)."
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        missed = abs(self.error) > max(0.01, self.half_width) and self.covered < self.predicted / 2
+        if not (missed or abs(self.error) > 0.05):
+            return []
+        return [
+            f"The table's own back-test went badly: it was {abs(self.error):.1%} too "
+            f"{'high' if self.error > 0 else 'low'}, with an interval of ±{self.half_width:.1%}. "
+            "This answer may miss too. Check that the largest runs follow the same recipe."
+        ]
+
+
+def _one_rate(runs: Runs) -> Iterator[str]:
+    table = runs.table
+    if table is None or count_distinct(runs.params) < 3:
+        return
+    for column in table.matching(*SWEPT["lr"])[:1]:
+        try:
+            rates = table.numbers(table.column(column))
+        except InputError:
+            continue  # Not a column of rates, after all.
+        if np.ptp(rates) == 0 and rates[0] > 0:
+            yield (
+                f"Every size has the same learning rate ({column} = {rates[0]:g}). The best rate "
+                "moves with size, so some sizes are badly tuned, and that bends the law."
+            )
+
+
+def _off_balance(runs: Runs, params: Floats, tokens: Floats) -> Iterator[str]:
+    seen, asked = runs.tokens / runs.params, np.ravel(tokens / params)
+    beyond = np.maximum(asked / seen.max(), seen.min() / asked)
+    if np.any(beyond > _RATIO_MARGIN):
+        yield (
+            f"The target has {asked[beyond.argmax()]:.3g} tokens per parameter, far from the "
+            f"table's {seen.min():.3g} to {seen.max():.3g}. Add small runs nearer to that balance."
+        )
+
+
+def cautions(runs: Runs, params: Floats, tokens: Floats, reach: Floats) -> list[str]:
+    messages = [*_one_rate(runs), *_off_balance(runs, params, tokens)]
+    if np.any(reach > 1.02 * _TESTED_REACH):
+        far = (
+            f"The prediction lies far beyond the data: {np.max(reach):,.0f} times past the fitted "
+            f"runs. Intervals are calibrated up to {_TESTED_REACH} times. Add a larger run first."
+        )
+        messages.insert(0, far)
+    return messages
+
+
+def about_diverged(diverged: Runs) -> list[str]:
+    if not len(diverged):
+        return []
+    named = (
+        f"{n} (loss {loss:.4g})" for n, loss in zip(diverged.names, diverged.loss, strict=True)
+    )
+    return [
+        f"Left out of the prediction, because they look diverged ({len(diverged):,}): "
+        f"{listing(named, 8)}."
+    ]

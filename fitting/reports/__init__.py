@@ -1,0 +1,1 @@
+"""What the summaries, figures and pages of all the questions share."""

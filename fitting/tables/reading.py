@@ -1,0 +1,216 @@
+"""From a user's table to runs."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fitting.stats.arrays import Floats
+from fitting.tables import plausibility
+from fitting.tables.columns import EXPECTED, describe_column, find_columns, read_positive
+from fitting.tables.filters import apply_conditions
+from fitting.tables.runs import DEFAULT_FLOPS_FACTOR, MAX_RUNS, Runs, in_range, positive
+from foretrain.io.errors import InputError, listing
+from foretrain.io.tables import Table, TableLike, read_table
+from foretrain.io.tables.stray_rows import HALF_WRITTEN, SUMMARY, is_summary
+from foretrain.io.tables.units import split_unit
+from foretrain.io.text_files import UTF8
+
+# W&B's run states other than "finished", and the words that schedulers and people add.
+_UNFINISHED = frozenset(
+    {"crashed", "failed", "killed", "running", "pending", "preempted", "preempting"}
+    | {"diverged", "cancelled", "canceled", "timeout", "stopped"}
+)
+_NO_LOSS = "no finite loss"
+_FAILURES = (_NO_LOSS, "marked diverged", "marked failed", "marked crashed")
+
+
+def _names(table: Table, column: str | None) -> NDArray[np.object_]:
+    """A name for each row, with the row's number wherever the name alone would not find it."""
+    given = [""] * len(table) if column is None else list(table.text(column))
+    counts = collections.Counter(given)
+    names = [
+        f"row {row}" if not name else name if counts[name] == 1 else f"{name} (row {row})"
+        for name, row in zip(given, table.rows, strict=True)
+    ]
+    return np.array(names, dtype=object)
+
+
+def _summary_rows(table: Table, columns: Mapping[str, str]) -> NDArray[np.bool_]:
+    """Rows with a label such as Average, in the first column or in one that is read."""
+    found = np.zeros(len(table), bool)
+    for column in {table.columns[0], *columns.values()}:
+        if table.columns.count(column) == 1 and not table.is_numeric(column):
+            labels = table.text(column)
+            # A word on many rows is a setting, such as pooling by the mean.
+            rare = collections.Counter(filter(is_summary, labels))
+            found |= np.isin(labels, [k for k, n in rare.items() if n <= max(1, len(table) / 4)])
+    return found
+
+
+def _ends_in_a_summary(table: Table, columns: Mapping[str, str]) -> bool:
+    """Whether the last row, whatever its label, is the sum or the mean of the others."""
+    values = np.array([table.numbers(c) for role, c in columns.items() if role != "name"])
+    values = values[:, np.isfinite(values).all(axis=0) | (np.arange(len(table)) == len(table) - 1)]
+    rest, last = values[:, :-1], values[:, -1]
+    if rest.shape[1] < 4 or (rest[:-1] == last[:-1, None]).all(axis=0).any():
+        return False
+    return any(np.allclose(last, sum_up(rest, axis=1), rtol=5e-3) for sum_up in (np.sum, np.mean))
+
+
+def _reasons_to_leave_out(table: Table, columns: Mapping[str, str]) -> NDArray[np.object_]:
+    reasons = np.full(len(table), "", dtype=object)
+    for column in table.matching("state", "status"):
+        for position, state in enumerate(table.text(table.column(column))):
+            if state.lower() in _UNFINISHED:
+                reasons[position] = f"marked {state.lower()}"
+    reasons[_summary_rows(table, columns)] = SUMMARY
+    rest = np.flatnonzero(reasons == "")
+    reasons[rest[~np.isfinite(table.select(rest).numbers(columns["loss"]))]] = _NO_LOSS
+    rest = np.flatnonzero(reasons == "")
+    if len(rest) and _ends_in_a_summary(table.select(rest), columns):
+        reasons[rest[-1]] = SUMMARY
+    return reasons
+
+
+def _has_speeds(table: Table, columns: Mapping[str, str]) -> bool:
+    """Whether a column such as `tflops`, which nobody chose, is a speed and not the compute."""
+    if not ({"tokens", "flops"} <= columns.keys() and split_unit(columns["flops"]).factor != 1):
+        return False
+    flops, params, tokens = (table.numbers(columns[r]) for r in ("flops", "params", "tokens"))
+    known = in_range(flops) & in_range(params) & in_range(tokens)
+    if known.sum() < 2:
+        return not known.all()
+    work = np.log(params[known] * tokens[known])
+    return np.ptp(np.log(flops[known]) - work) > np.ptp(work) / 2 + 0.5
+
+
+def _sizes(table: Table, columns: Mapping[str, str], factor: float) -> dict[str, Floats]:
+    sizes = {
+        role: read_positive(table, column, role)
+        for role, column in columns.items()
+        if role != "name"
+    }
+    if "tokens" not in sizes:
+        sizes["tokens"] = sizes["flops"] / (factor * sizes["params"])
+    return sizes
+
+
+def _best_of_each_cell(runs: Runs) -> Runs:
+    unique = runs.tokens if runs.unique_tokens is None else runs.unique_tokens
+    order = np.argsort(runs.loss, kind="stable")
+    cells = np.log(np.column_stack([runs.params, runs.tokens, unique])).round(9)[order]
+    best = runs.select(np.sort(order[np.unique(cells, axis=0, return_index=True)[1]]))
+    note = f"Kept the best run of each cell: {len(best):,} of {len(runs):,}."
+    return dataclasses.replace(best, notes=(*runs.notes, note))
+
+
+def read_runs(
+    table: TableLike,
+    *,
+    params_column: str | None = None,
+    tokens_column: str | None = None,
+    flops_column: str | None = None,
+    loss_column: str | None = None,
+    unique_tokens_column: str | None = None,
+    name_column: str | None = None,
+    where: str | Sequence[str] = (),
+    best_per_cell: bool = False,
+    flops_factor: float | None = None,
+    sheet: str | None = None,
+    encoding: str = UTF8,
+    also: Sequence[str] = (),
+    is_loss: bool = True,
+) -> Runs:
+    """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, or from a DataFrame.
+
+    Args:
+      table: It needs params, loss, and tokens or flops. Columns with the usual names are found in
+        any case, and the `…_column` arguments choose others. Runs with no finite loss, or whose
+        state says that they did not finish, are left out, as are rows such as "Average". The
+        result's `reading` lists them.
+      where: Conditions that a row must meet, such as "width >= 64" or "arch = vit".
+      best_per_cell: Of runs with equal params and tokens, keep the one of lowest loss.
+      flops_factor: FLOPs per parameter per datum, which gives the flops, or the tokens if the
+        table lacks them. By default the table's flops stand, and a missing column follows from 6.
+      sheet: Which sheet of a workbook to read.
+      encoding: Of a text file, such as Excel's "cp1252".
+      also: The names of further columns that the caller will take from the result's `table`.
+      is_loss: False if `loss_column` holds another figure, which may be any finite number.
+    """
+    factor = float(
+        positive("flops_factor", DEFAULT_FLOPS_FACTOR if flops_factor is None else flops_factor)
+    )
+    chosen = {
+        "params": params_column,
+        "tokens": tokens_column,
+        "flops": flops_column,
+        "loss": loss_column,
+        "unique_tokens": unique_tokens_column,
+        "name": name_column,
+    }
+    expect = (*EXPECTED, *also, *filter(None, chosen.values()))
+    whole = read_table(table, expect=expect, max_rows=MAX_RUNS, sheet=sheet, encoding=encoding)
+    columns = find_columns(whole, chosen, needed=("params", "tokens", "loss"))
+    used = [column for role, column in columns.items() if role != "name"]
+    if whole.columns[-1] in (*used, *whole.matching(*also)):
+        whole = whole.without_cut_row()
+    rows, notes = apply_conditions(whole, where), list(whole.notes)
+    if len(rows) < len(whole):
+        unmet = np.setdiff1d(whole.rows, rows.rows)
+        notes.append(f"--where left out {len(unmet):,} row(s): {listing(unmet)}.")
+    names = _names(rows, columns.get("name"))
+    reasons = _reasons_to_leave_out(rows, columns)
+    usable = reasons == ""
+    rows, failed = rows.select(usable), rows.select(np.isin(reasons, _FAILURES))
+    if flops_column is None and _has_speeds(rows, columns):
+        notes.append(
+            f"Passed over {columns.pop('flops')!r}, which does not follow params x tokens."
+        )
+    sizes = _sizes(rows, {r: c for r, c in columns.items() if is_loss or r != "loss"}, factor)
+
+    if flops_factor is not None and "tokens" in columns and sizes.pop("flops", None) is not None:
+        notes.append(f"Compute is {factor:g} x params x tokens, in place of {columns['flops']!r}.")
+    if "tokens" not in columns:
+        notes.append(f"There is no tokens column, so tokens = flops / ({factor:g} x params).")
+    runs = Runs(
+        params=sizes["params"],
+        tokens=sizes["tokens"],
+        flops=sizes.get("flops", factor * sizes["params"] * sizes["tokens"]),
+        loss=sizes["loss"] if is_loss else rows.numbers(columns["loss"]),
+        names=names[usable],
+        unique_tokens=sizes.get("unique_tokens"),
+        source=whole.source,
+        left_out=(*zip(names[~usable], reasons[~usable], strict=True), *whole.left_out),
+        notes=tuple(notes),
+        table=rows,
+        columns=columns,
+        quantities=tuple(describe_column(*pair) for pair in columns.items() if pair[0] != "name"),
+        failed=failed,
+    )
+    if len(runs):
+        doubts = plausibility.check(runs, flops_factor is not None, is_loss)
+        runs = dataclasses.replace(runs, warnings=tuple(doubts))
+    return _best_of_each_cell(runs) if best_per_cell and len(runs) else runs
+
+
+def read_targets(
+    table: TableLike, flops_factor: float, hints: Mapping[str, str]
+) -> dict[str, Floats]:
+    """The params and tokens of runs to predict, with unique_tokens if the table has them.
+
+    `hints` are the columns that the fitted table used, which serve here too where they exist.
+    """
+    rows = read_table(table, expect=(*EXPECTED, *hints.values()), max_rows=MAX_RUNS)
+    chosen = {
+        role: hints[role] if hints.get(role) in rows.columns else None
+        for role in ("params", "tokens", "flops", "unique_tokens")
+    }
+    columns = find_columns(rows, chosen, needed=("params", "tokens"))
+    if "tokens" in columns:
+        columns.pop("flops", None)
+    if cut := [name for name, reason in rows.left_out if reason == HALF_WRITTEN]:
+        raise InputError(f"{rows.source}: {cut[0]} is cut off. Complete it or remove it.")
+    return _sizes(rows, columns, flops_factor)

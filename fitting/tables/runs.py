@@ -1,0 +1,157 @@
+"""The runs that a law is fitted to, and the checks on numbers that callers pass."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fitting.stats.arrays import Floats
+from foretrain.io import InputError
+from foretrain.io.readings import Quantity, Reading
+from foretrain.io.tables import Table
+
+MAX_RUNS = 100_000
+IN_MEMORY = "The runs"
+DEFAULT_FLOPS_FACTOR = 6.0
+# Far beyond any real run, and small enough that products of three stay finite.
+_SMALLEST, _LARGEST = 1e-30, 1e60
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Runs:
+    """Finished runs, one array element each. `read_runs` makes them from a table.
+
+    Attributes:
+      unique_tokens: The distinct data among `tokens`, if the table says.
+      left_out: A name and a reason for each row that was not usable.
+      notes: How the table was understood, wherever that was not obvious.
+      table: The same rows with all their columns.
+      columns: The title in the table of each quantity above.
+      quantities: What each of those columns was read as.
+      warnings: Doubts about how the table was understood.
+      failed: The rows that were left out because they have no finite loss, or crashed.
+    """
+
+    params: Floats
+    tokens: Floats
+    flops: Floats
+    loss: Floats
+    names: NDArray[np.object_]
+    unique_tokens: Floats | None = None
+    source: str = IN_MEMORY
+    left_out: tuple[tuple[str, str], ...] = ()
+    notes: tuple[str, ...] = ()
+    table: Table | None = None
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    quantities: tuple[Quantity, ...] = ()
+    warnings: tuple[str, ...] = ()
+    failed: Table | None = None
+
+    def __len__(self) -> int:
+        return len(self.loss)
+
+    def select(self, keep: NDArray[Any]) -> "Runs":
+        """The runs of a mask or of positions."""
+        arrays: dict[str, Any] = {
+            name: value[keep] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        table = None if self.table is None else self.table.select(keep)
+        return dataclasses.replace(self, table=table, **arrays)
+
+    @property
+    def reading(self) -> Reading:
+        """What was read, and what was left out and why."""
+        return Reading(
+            self.source,
+            "runs",
+            f"Took {len(self):,} run(s)",
+            list(self.names),
+            self.quantities,
+            self.left_out,
+            self.notes,
+            self.warnings,
+        )
+
+    @property
+    def flops_factor(self) -> float:
+        """FLOPs per parameter per datum. It drifts with size, so the largest models decide."""
+        large = self.params >= np.quantile(self.params, 0.75, method="higher")
+        factor = np.median((self.flops / self.params / self.tokens)[large])
+        return float(f"{factor:.12g}")
+
+
+def levels(values: Floats) -> NDArray[np.intp]:
+    """Each value's rank. Those within 3% share one: they are one size, measured twice."""
+    ordered, firsts, position = np.sort(values), [], 0
+    while position < len(ordered):
+        firsts.append(ordered[position])
+        position = int(np.searchsorted(ordered, ordered[position] * 1.03, side="right"))
+    return np.searchsorted(firsts, values, side="right") - 1
+
+
+def count_distinct(values: Floats) -> int:
+    return len(np.unique(levels(values)))
+
+
+def in_range(values: Floats) -> NDArray[np.bool_]:
+    return (values >= _SMALLEST) & (values <= _LARGEST)
+
+
+def positive(name: str, values: ArrayLike) -> Floats:
+    """`values` as an array, if each is a positive number."""
+    try:
+        array = np.array(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers ({error}).") from error
+    wrong = np.flatnonzero(~in_range(array))
+    if len(wrong):
+        place = f"{name}[{wrong[0]}]" if array.ndim else name
+        raise InputError(
+            f"{place} is {array.flat[wrong[0]]:g}. Give a positive number, "
+            f"from {_SMALLEST:g} to {_LARGEST:g}."
+        )
+    return array
+
+
+def check_level(level: float) -> float:
+    if not 0 < level < 1:
+        raise InputError(f"The level is {level:g}. Give a share between 0 and 1, such as 0.8.")
+    return level
+
+
+def runs_from_arrays(
+    params: ArrayLike,
+    tokens: ArrayLike,
+    loss: ArrayLike,
+    flops: ArrayLike | None,
+    unique_tokens: ArrayLike | None,
+    names: Sequence[str] | None,
+) -> Runs:
+    """As in a table, a run whose loss is NaN or infinite is left out and listed."""
+    given = {"params": params, "tokens": tokens, "flops": flops, "unique_tokens": unique_tokens}
+    arrays = {name: positive(name, value) for name, value in given.items() if value is not None}
+    try:
+        losses = np.array(loss, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"loss must be numbers ({error}).") from error
+    finished = np.isfinite(losses)
+    positive("loss", np.where(finished, losses, 1))
+    if losses.size > MAX_RUNS:
+        raise InputError(f"There are more than {MAX_RUNS:,} runs, which is the limit. Pass fewer.")
+    labels = [f"run {i}" for i in range(losses.size)] if names is None else list(map(str, names))
+    shapes = {name: array.shape for name, array in arrays.items()}
+    shapes |= {"loss": losses.shape} | ({} if names is None else {"names": (len(labels),)})
+    if losses.ndim != 1 or len(set(shapes.values())) > 1:
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        raise InputError(f"The shapes are {listed}. Give one value of each for every run.")
+    return Runs(
+        params=arrays["params"],
+        tokens=arrays["tokens"],
+        flops=arrays.get("flops", DEFAULT_FLOPS_FACTOR * arrays["params"] * arrays["tokens"]),
+        loss=losses,
+        names=np.array(labels, dtype=object),
+        unique_tokens=arrays.get("unique_tokens"),
+        left_out=tuple((labels[i], "no finite loss") for i in np.flatnonzero(~finished)),
+    ).select(finished)

@@ -1,0 +1,53 @@
+"""A tuning as sentences and a small table."""
+
+from fitting.reports.wording import Summary, count
+from fitting.tune.advice import Advice
+from fitting.tune.model import TOLERANCE
+
+
+def _plain(value: float) -> str:
+    """A rate or a batch."""
+    return f"{float(f'{value:.3g}'):,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
+
+
+def of_tuning(tuning: Advice) -> Summary:
+    def span(ends: tuple[float, float] | None) -> str:
+        return " to ".join(map(_plain, ends or ()))
+
+    rows = [("lr", _plain(tuning.lr), span(tuning.lr_range), span(tuning.lr_interval))]
+    lead = f"Give {count(tuning.params)} parameters on {count(tuning.tokens)} tokens a rate of "
+    lead += _plain(tuning.lr)
+    if tuning.batch is not None:
+        if not tuning.batch_range:
+            lead += f" at a batch of {tuning.batch:,.10g}"
+        else:
+            lead += f" and a batch of {_plain(tuning.batch)}"
+            spans = span(tuning.batch_range), span(tuning.batch_interval)
+            rows.append(("batch", _plain(tuning.batch), *spans))
+    remarks = [
+        f"This is expected to give up {tuning.expected_loss_given_up:.2%} of the loss against the "
+        f"best setting, and is {tuning.probability_within:.0%} likely to give up under "
+        f"{TOLERANCE:.2%}."
+    ]
+    if tuning.cliff_lr is None:
+        remarks.append("No run of the sweep diverged, so nothing shows where a larger one would.")
+    else:
+        remarks.append(
+            f"Half of such runs would diverge at a rate of {_plain(tuning.cliff_lr)}. At this one "
+            f"the risk is {max(tuning.divergence_risk or 0, 0.01):.0%}"
+            + (": the rate is held back to keep it so." if tuning.held_back else " or less.")
+        )
+    laws = [
+        f"the best {name} goes as "
+        + " x ".join(f"{of}^{tuning.powers[f'{name}_{of}']:.2f}" for of in ("params", "tokens"))
+        for name in ("lr", "batch")
+        if f"{name}_params" in tuning.powers
+    ]
+    remarks.append(f"{', and '.join(laws).capitalize()}.")
+    header = (
+        "",
+        "use",
+        f"loses under {TOLERANCE:.2%}",
+        f"{100 * tuning.level:g}% interval of the best",
+    )
+    return Summary(f"{lead}.", header, rows, remarks)

@@ -1,0 +1,148 @@
+"""`tune`: the learning rate and the batch size for a large run, from a sweep of small ones."""
+
+import collections
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fitting.laws.targets import Target
+from fitting.predict.calibration import decades_beyond
+from fitting.predict.posterior import Posterior
+from fitting.predict.priors import choose_kind, shipped_prior
+from fitting.tables.runs import check_level, count_distinct, positive
+from fitting.tables.sweeps import Edge, Sweep, read_sweep
+from fitting.tune.advice import Advice
+from fitting.tune.model import Tuner
+from fitting.tune.response_surface import TuningPrior
+from fitting.tune.summaries import of_tuning
+from foretrain.io import InputError
+from foretrain.io.paths import PathLike
+from foretrain.io.tables import TableLike
+
+if TYPE_CHECKING:
+    from fitting.tune.figures import TuningFigures
+
+_TESTED_REACH = 100
+_NAMES = {"lr": "rate", "batch": "batch"}
+
+
+class Tuning(Advice):
+    """A rate and a batch for a large run. `tune` makes it."""
+
+    @property
+    def plot(self) -> "TuningFigures":
+        """Matplotlib figures: `tuning.plot.landscape()`, `.trends()` and `.cells()`."""
+        from fitting.tune.figures import TuningFigures  # Matplotlib is slow to import.
+
+        return TuningFigures(self)
+
+    def write_report(self, path: PathLike) -> None:
+        """Writes one self-contained page."""
+        from fitting.reports.pages import write_about
+
+        write_about(path, "tune.html", self.sweep.runs, tuning=self, answer=of_tuning(self))
+
+
+def tune(
+    sweep: Sweep | TableLike,
+    *,
+    params: float | None = None,
+    tokens: float | None = None,
+    flops: float | None = None,
+    batch: float | None = None,
+    level: float = 0.8,
+    constants: TuningPrior | None = None,
+) -> Tuning:
+    """The learning rate and the batch size of lowest expected loss, clear of divergence.
+
+    Args:
+      sweep: A path or a DataFrame with params, tokens or flops, loss, lr and perhaps batch. Or
+        `read_sweep(…)`, which has options.
+      params, tokens: The run to tune.
+      flops: Or its budget, which goes to the best size for the sweep's best runs.
+      batch: Tune the rate for this batch alone.
+      level: The probability of intervals.
+      constants: In place of the shipped prior.
+    """
+    target = Target(params, tokens, flops)
+    sweep = sweep if isinstance(sweep, Sweep) else read_sweep(sweep)
+    runs, trials = sweep.runs, sweep.trials
+    if batch is not None and not sweep.has_batch:
+        raise InputError(
+            f"{runs.source} has no batch column, so --batch has nothing to go by. Add one, or name "
+            "it with --batch-column."
+        )
+    tuner = Tuner.of(trials, constants or TuningPrior())
+    if params is None or tokens is None:
+        best = sweep.best_runs
+        surface = Posterior.of(best, shipped_prior(), choose_kind(best, None)).loss
+        params, tokens = target.run(surface, runs.flops_factor)
+    flops = runs.flops_factor * params * tokens
+    if batch is not None:
+        batch = float(positive("batch", batch))
+    elif not tuner.bowl.batch_counts:
+        batch = float(trials.batch[np.argmax(trials.params * trials.tokens)])
+    setting = vars(tuner.setting(params, tokens, batch, check_level(level)))
+    if not sweep.has_batch:
+        setting["batch"] = None
+    elif batch is None and not (trials.batch % 1).any():
+        setting["batch"] = max(1, round(setting["batch"]))
+    reach = float(10 ** decades_beyond(runs, *np.array([params, tokens, flops], float)))
+    edges = tuple(trials.edges)
+    return Tuning(
+        **setting,
+        params=float(params),
+        tokens=float(tokens),
+        flops=float(flops),
+        reach=reach,
+        level=level,
+        powers=_powers(tuner),
+        edges=edges,
+        warnings=[*_about_edges(sweep, edges), *_cautions(sweep, tuner, reach), *runs.warnings],
+        sweep=sweep,
+        tuner=tuner,
+    )
+
+
+def _powers(tuner: Tuner) -> dict[str, float]:
+    """If the batch was not swept, the rate's are those at a fixed batch."""
+    shape, powers = tuner.bowl.shape, dict[str, float]()
+    for name, of_rate, of_batch in (
+        ("params", shape.rate_by_size, shape.batch_by_size),
+        ("tokens", shape.rate_by_data, shape.batch_by_data),
+    ):
+        if tuner.bowl.batch_counts:
+            powers |= {f"lr_{name}": float(of_rate), f"batch_{name}": float(of_batch)}
+        else:
+            powers[f"lr_{name}"] = float(of_rate - shape.rate_by_batch * of_batch)
+    return powers
+
+
+def _about_edges(sweep: Sweep, edges: tuple[Edge, ...]) -> Iterator[str]:
+    for (setting, side), cells in collections.Counter(edge[2:] for edge in edges).items():
+        swept, name = np.count_nonzero(sweep.trials.counts(setting) > 1), _NAMES[setting]
+        yield (
+            f"The best {name} is at the edge of the grid, the {side} that was tried, in {cells} of "
+            f"{swept} cell(s). Their optimum is extrapolated: try a {side[:-3]}er {name} there."
+        )
+
+
+def _cautions(sweep: Sweep, tuner: Tuner, reach: float) -> Iterator[str]:
+    sizes, data = np.exp(tuner.bowl.cells[:2])
+    lone = [n for n, v in (("size", sizes), ("amount of data", data)) if count_distinct(v) == 1]
+    if lone:
+        yield (
+            f"The sweep has one {' and one '.join(lone)}, so how the best setting moves with "
+            f"{'them' if lone[1:] else 'it'} is the prior's guess. Sweep a second."
+        )
+    if not tuner.bowl.batch_counts and count_distinct(sweep.trials.batch) > 1:
+        yield (
+            "No cell tried two batches, so the batch is not tuned. Unless --batch gives another, "
+            "the rate is for that of the largest run."
+        )
+    if reach > 1.02 * _TESTED_REACH:
+        yield (
+            f"The target lies {reach:,.0f} times beyond the sweep, far past where this was tested. "
+            "Check the setting on a run in between."
+        )

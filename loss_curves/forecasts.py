@@ -1,0 +1,184 @@
+"""From a log and the steps of interest to quantiles of the loss."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from foretrain.io import InputError, paths
+from foretrain.io.errors import listing
+from foretrain.io.numbers import step_text
+from foretrain.io.tables import TableLike
+from foretrain.logs import Log, LogLike, read_log
+from loss_curves import constants, pooling, smoothing
+from loss_curves.law import Curve, extrapolate
+from loss_curves.reading import Curves, Losses, read_curves
+from loss_curves.schedules.plans import Planner, ScheduleLike
+from loss_curves.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
+
+FEWEST_VALUES = 4  # After the warm-up.
+Z90 = 1.2816
+_QUANTILES = np.array([-Z90, -0.63, 0, 0.63, Z90])  # The tails are heavier than a normal's.
+_TESTED_RATIO = 10
+_OTHER_PEAKS = (0.5, 2)  # Times the usual one, for a run whose peak rate is not known.
+
+
+@dataclasses.dataclass(frozen=True)
+class LossForecast:
+    table: pd.DataFrame  # run, step, q10, q25, q50, q75, q90
+    notes: list[str]  # What each schedule was taken to be.
+    warnings: list[str]
+    leans_on: pd.DataFrame  # run, earlier_run, weight: the finished runs behind each forecast.
+    log: Log
+    _: dataclasses.KW_ONLY
+    losses: Losses
+    curves: Curves
+    backtest_errors: dict[str, float]
+
+    def report(self, path: paths.PathLike) -> None:
+        """Writes a page with a fan chart for each run."""
+        from loss_curves.report import Fans, write_loss_page
+
+        ends = self.table.loc[self.table.groupby("run", sort=False)["step"].idxmax()]
+        ends = ends.rename(columns={"step": "end", "q10": "low", "q50": "forecast", "q90": "high"})
+        fans = Fans(self.curves, self.leans_on, self.fan)
+        write_loss_page(path, self, ends.join(self.losses.latest(), on="run"), fans)
+
+    def correlations(self) -> np.ndarray:
+        """Between the runs' errors at their farthest steps. What they share leaves their order."""
+        ends = self.table.groupby("run", sort=False)["step"].max().to_numpy(float)
+        running, finished = list(self.curves.running.values()), self.curves.finished
+        found = pooling.correlations(running, ends, finished, constants.SHIPPED)
+        # Each run may have another schedule than the assumed one, whatever the others have.
+        known = np.ones(len(running))
+        for index, (curve, end) in enumerate(zip(running, ends, strict=True)):
+            if self.curves.others[curve.run]:
+                band, outlook = _quantiles(self.curves, curve.run, end[None])
+                known[index] = 2 * Z90 * outlook.deviation[0] / np.ptp(band)
+        return found * np.outer(known, known) + np.diag(1 - known**2)
+
+    def fan(self, run: str, steps: np.ndarray) -> np.ndarray:
+        """The quantiles (steps, 5) of one of the runs, at other steps."""
+        return self.losses.as_logged(_quantiles(self.curves, run, steps)[0])
+
+
+def forecast_loss(
+    log: LogLike,
+    to: float | Sequence[float] | None = None,
+    *,
+    at: TableLike | None = None,
+    schedule: ScheduleLike = None,
+    history: LogLike | None = None,
+    loss_name: str | None = None,
+) -> LossForecast:
+    """Forecasts each run's loss. A run that cannot be forecast gets a warning and no row.
+
+    Args:
+      log: What `read_log` returns, or anything that it takes.
+      to: One or more steps, for every run. By default, the end of the run or of its schedule.
+      at: In place of `to`, a table of `run` and `step`. Its order is kept.
+      schedule: A table of `run`, `step` and `lr`, or words such as "wsd:warmup=2000,decay=20%".
+        By default, the run's own config or its logged rates say.
+      history: Finished runs of the same family, in any form that `read_log` takes.
+      loss_name: Which loss. By default the validation loss, or else any other.
+    """
+    log, planner = read_log(log), Planner.of(schedule)
+    losses = Losses.of(log, loss_name)
+    runs = list(dict.fromkeys([*losses.series, *losses.diverged]))
+    ends = planner.stated_ends(log, runs) | dict.fromkeys(losses.diverged, np.inf)
+    wanted = read_wanted(pd.DataFrame({"run": runs}), ends, to, at)
+    earlier = None if history is None else read_log(history)
+    return forecast_wanted(log, losses, wanted, planner, earlier)
+
+
+def forecast_wanted(
+    log: Log, losses: Losses, wanted: pd.DataFrame, planner: Planner, earlier: Log | None
+) -> LossForecast:
+    """`wanted` has a row of run and step for each forecast."""
+    wanted, faults = _answerable(wanted, losses)
+    if wanted.empty:
+        raise InputError(" ".join([*faults, *log.warnings]))
+
+    farthest = wanted.groupby("run", sort=False)["step"].max()
+    curves = read_curves(log, losses, farthest.to_dict(), planner, earlier)
+    steps, found = wanted["step"].to_numpy(float), np.empty((len(wanted), len(COLUMNS)))
+    outlooks = {}
+    for run, rows in wanted.groupby("run", sort=False).indices.items():
+        found[rows], outlooks[run] = _quantiles(curves, run, steps[rows])
+    table = wanted.assign(step=whole_if_possible(wanted["step"]))
+    table[COLUMNS] = losses.as_logged(found)
+    leans_on = {run: outlook.leans_on for run, outlook in outlooks.items()}
+    warnings = [*log.warnings, *faults, *curves.warnings, *_cautions(curves, farthest)]
+    if earlier is not None and (alone := [run for run, found in leans_on.items() if not found]):
+        warnings.append(f"No run of the history is like {listing(alone)}, so it plays no part.")
+    has_several = log.all_losses["task"].nunique() > 1
+    return LossForecast(
+        table,
+        [f"The loss is {losses.name}. --loss-name chooses another."] * has_several + curves.notes,
+        warnings,
+        leaning_table(leans_on),
+        log,
+        losses=losses,
+        curves=curves,
+        backtest_errors={run: outlook.backtest_error for run, outlook in outlooks.items()},
+    )
+
+
+def is_short(curve: Curve) -> bool:
+    return bool(np.sum(curve.step >= curve.schedule.warmup) < FEWEST_VALUES)
+
+
+def _quantiles(curves: Curves, run: str, steps: np.ndarray) -> tuple[np.ndarray, pooling.Outlook]:
+    """In log loss. The band stretches to wherever another schedule or peak would lead."""
+    curve = curves.running[run]
+    outlook = pooling.outlook(curve, steps, curves.finished, constants.SHIPPED)
+    rivals = [curve, *(dataclasses.replace(curve, schedule=s) for s in curves.others[run])]
+    if not (curve.schedule.has_unit or outlook.leans_on):
+        rivals += [dataclasses.replace(curve, peak=k * curve.peak) for k in _OTHER_PEAKS]
+    moves = np.array([extrapolate(c, steps, constants.SHIPPED).log_loss for c in rivals])
+    moves -= moves[0]
+    reach = np.where(_QUANTILES < 0, moves.min(axis=0)[:, None], moves.max(axis=0)[:, None])
+    deviation = np.hypot(outlook.deviation[:, None], reach)
+    return outlook.log_loss[:, None] + _QUANTILES * deviation, outlook
+
+
+def _answerable(wanted: pd.DataFrame, losses: Losses) -> tuple[pd.DataFrame, list[str]]:
+    last = wanted["run"].map({run: step[-1] for run, (step, _) in losses.series.items()})
+    diverged = wanted["run"].isin(losses.diverged)
+    unknown, past = last.isna() & ~diverged, (wanted["step"] <= last) & ~diverged
+    faults = []
+    if diverged.any():
+        faults.append(
+            f"No forecast. {losses.divergence_of([*wanted['run'][diverged].unique()])} Restart "
+            "from an earlier checkpoint, or cut the log short with --until."
+        )
+    if unknown.any():
+        faults.append(
+            f"No forecast for {listing(wanted['run'][unknown].unique())}: the log has no "
+            f"{losses.name} of such a run. Spell it as the log does."
+        )
+    if past.any():
+        faults.append(
+            f"No forecast for {listing(wanted['run'][past].unique())}: the target is in the past, "
+            f"as step {step_text(wanted['step'][past].iloc[0])} is for a log that reaches step "
+            f"{step_text(last[past].iloc[0])}. Give a later step, or cut the log with --until."
+        )
+    return wanted[~(diverged | unknown | past)].reset_index(drop=True), faults
+
+
+def _cautions(curves: Curves, farthest: pd.Series) -> list[str]:
+    cases = {
+        f"The history is short, under {FEWEST_VALUES} losses after the warm-up, for {{}}. Such a "
+        "forecast is mostly what other runs did.": is_short,
+        "The loss of {} has turned upward, as when a model overfits. The forecast assumes that it "
+        "rises no further.": lambda curve: smoothing.has_turned(curve.step, curve.log_loss),
+        f"The horizon is beyond what was tested, {_TESTED_RATIO} times the last observed step, for "
+        "{}. Expect the band to be too narrow.": lambda curve: (
+            farthest[curve.run] > 1.1 * _TESTED_RATIO * curve.step[-1]
+        ),
+    }
+    found = {
+        text: [c.run for c in curves.running.values() if is_so(c)] for text, is_so in cases.items()
+    }
+    return [text.format(listing(runs)) for text, runs in found.items() if runs]

@@ -1,0 +1,1 @@
+"""A run's learning-rate schedule: as it was described, as it was logged, or as we assume it."""

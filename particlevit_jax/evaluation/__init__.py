@@ -1,0 +1,1 @@
+"""A tagger's figures on test jets, beside the published ones, and their report."""

@@ -1,0 +1,255 @@
+"""A tagger's figures on its test jets, which nothing else looks at."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from ml_collections import ConfigDict
+
+from foretrain.io import InputError
+from particlevit_jax import metrics, weighting
+from particlevit_jax.inference import Tagger, softmax
+from particlevit_jax.jets.feed.splits import Splits
+from particlevit_jax.jets.feed.stream import Stream
+from particlevit_jax.jets.formats import SCAN_JETS
+from particlevit_jax.jets.table import Jets
+
+WORKING_POINTS = (0.5, 0.8)
+_MOST_VARIABLES, _MOST_SIGNALS = 3, 6  # That are followed when the user names none.
+_JETS_PER_BIN, _MOST_BINS, _MOST_MASS_BINS = 100, 10, 40
+_RANDOM_CUTS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Questions:
+    """What is asked of a trained tagger. None of it changes the training."""
+
+    background: int
+    working_points: tuple[float, ...]
+    against: tuple[str, ...]
+    mass: str
+
+    @classmethod
+    def about(
+        cls,
+        splits: Splits,
+        background: int | str | None,
+        working_points: Sequence[float],
+        against: Sequence[str],
+        mass: str,
+    ) -> "Questions":
+        """With the defaults filled in, and checked before anything trains."""
+        for point in working_points:
+            metrics.check_efficiency(point)
+        against = tuple(against) or _continuous(splits.survey, mass)[:_MOST_VARIABLES] or ("pt",)
+        weighting.variables(splits.survey.take(np.arange(1)), [*against, mass])
+        points = tuple(dict.fromkeys(map(float, working_points))) or WORKING_POINTS
+        return cls(_background(splits, background), points, against, mass)
+
+
+def _continuous(jets: Jets, mass: str) -> tuple[str, ...]:
+    """The kept columns that are measurements, and not numbers of events, flags or the weight."""
+    return tuple(
+        name
+        for name, values in jets.kept.items()
+        if name != mass
+        and (np.nan_to_num(values) % 1).any()
+        and len(np.unique(values)) > _MOST_BINS
+        if jets.weights is None or not np.array_equal(values, jets.weights)
+    )
+
+
+def _background(splits: Splits, given: int | str | None) -> int:
+    names = {label: splits.name_of(label) for label in splits.labels_present}
+    if given is None:
+        usual = (k for k, name in names.items() if name.lower() in ("qcd", "background", "bkg"))
+        return next(usual, min(names))
+    for spell in (str, names.get):
+        for label in (label for label in names if spell(label) == str(given)):
+            return label
+    choices = ", ".join(name if name == str(k) else f"{k} ({name})" for k, name in names.items())
+    raise InputError(f"--background is {given}. Choose from the labels {choices}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """The test jets."""
+
+    names: list[str]  # Of the classes.
+    labels: np.ndarray
+    weights: np.ndarray
+    variables: dict[str, np.ndarray]
+    logits: np.ndarray
+
+    @classmethod
+    def by(cls, tagger: Tagger, splits: Splits, config: ConfigDict, asked: Questions) -> "Scored":
+        """Every process scores a share, and gets all."""
+        stream = Stream(splits.sets["test"], seed=0, window=config.data.window)
+        total, parts = min(len(splits.sets["test"]), config.finetune.test_jets), []
+        host, hosts, names = jax.process_index(), jax.process_count(), [*asked.against, asked.mass]
+        for start in range(0, total, SCAN_JETS):
+            jets, positions = stream.take(start, min(start + SCAN_JETS, total), host, hosts)
+            jets = jets.take(real := np.flatnonzero(jets.counts))
+            weights = np.ones(len(jets)) if jets.weights is None else jets.weights
+            columns = [jets.labels + 1, weights, *weighting.variables(jets, names), tagger(jets)]
+            rows = np.column_stack(columns)
+            part = np.zeros((SCAN_JETS, rows.shape[1]), np.float32)
+            part[positions[real] - start] = rows
+            part = multihost_utils.process_allgather(part).sum(axis=0) if hosts > 1 else part
+            parts.append(part[part[:, 0] > 0])
+        labels, weights, *rest = (table := np.concatenate(parts).astype(np.float64)).T
+        variables = dict(zip(names, rest, strict=False))
+        logits = table[:, 2 + len(names) :]
+        return cls(tagger.class_names, labels.astype(int) - 1, weights, variables, logits)
+
+    def signals(self, background: int) -> list[int]:
+        signals = [label for label in np.unique(self.labels).tolist() if label != background]
+        if not signals or background not in self.labels:
+            raise InputError(
+                f"The {len(self.labels)} test jets lack the signal or the background. "
+                "Give more jets."
+            )
+        return signals
+
+    def margins(self, signal: int, background: int) -> np.ndarray:
+        """They rank as p_signal / (p_signal + p_background) does, but never round to a tie at 1."""
+        return self.logits[:, signal] - self.logits[:, background]
+
+    def pair(self, signal: int, background: int) -> dict[str, np.ndarray]:
+        """The arguments of `metrics` for the jets of those two classes."""
+        both = (self.labels == signal) | (self.labels == background)
+        scores = self.margins(signal, background)[both]
+        return {
+            "labels": self.labels[both] == signal,
+            "scores": scores,
+            "weights": self.weights[both],
+        }
+
+
+def figures(test: Scored, asked: Questions) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The figures of one tagger, and the ROC curve of each signal class."""
+    labels, logits = test.labels, test.logits
+    losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(labels)), labels]
+    per_class: dict[str, dict[str, Any]] = {}
+    curves = {}
+    for signal in test.signals(asked.background):
+        pair = test.pair(signal, asked.background)
+        points = [metrics.rejection(efficiency=e, **pair) for e in asked.working_points]
+        per_class[test.names[signal]] = dataclasses.asdict(
+            metrics.tagging(threshold=0.0, **pair)
+        ) | {
+            "rejections": [
+                dataclasses.asdict(point)
+                | {"threshold": (1 + float(np.tanh(point.threshold / 2))) / 2}
+                for point in points
+            ]
+        }
+        curves[test.names[signal]] = metrics.roc(**pair)
+    overall: dict[str, Any] = {"loss": float(np.average(losses, weights=test.weights))}
+    if len(per_class) == 1:
+        overall |= next(iter(per_class.values()))
+    else:
+        overall["accuracy"] = float(np.average(logits.argmax(1) == labels, weights=test.weights))
+        overall["auc"] = metrics.one_versus_one_auc(labels, softmax(logits), test.weights)
+    return overall | {"signals": per_class}, curves
+
+
+def dependence(test: Scored, asked: Questions, kept: Collection[str]) -> dict[str, Any]:
+    """How fixed cuts fare across each variable, and what they do to the background's mass."""
+    signals = test.signals(asked.background)[:_MOST_SIGNALS]
+    points = asked.working_points if len(signals) == 1 else asked.working_points[:1]
+    is_background = test.labels == asked.background
+    cuts = []
+    for signal in signals:
+        for point in points:
+            found = metrics.rejection(efficiency=point, **test.pair(signal, asked.background))
+            passes = test.margins(signal, asked.background) >= found.threshold
+            title = {"signal": test.names[signal], "efficiency": point}
+            cuts.append((title, test.labels == signal, passes))
+    profiles = {
+        name: _profile(test.variables[name], test.weights, is_background, cuts)
+        for name in asked.against
+    }
+    sculpting = _sculpting(test.variables[asked.mass], test.weights, is_background, cuts)
+    titles = {n: n if n in kept else f"Jet {n}, from its particles (GeV)" for n in test.variables}
+    return {
+        "profiles": {n: {"title": titles[n], **one} for n, one in profiles.items() if one},
+        "sculpting": sculpting and {"title": titles[asked.mass], **sculpting},
+    }
+
+
+_Cuts = Sequence[tuple[dict[str, Any], np.ndarray, np.ndarray]]  # Title, is signal, passes.
+
+
+def _profile(
+    values: np.ndarray, weights: np.ndarray, is_background: np.ndarray, cuts: _Cuts
+) -> dict[str, Any] | None:
+    """In bins of equally many background jets."""
+    known = values[is_background & np.isfinite(values)]
+    if len(np.unique(known)) < 2:
+        return None
+    count = int(np.clip(len(known) // _JETS_PER_BIN, 3, _MOST_BINS))
+    edges = np.unique(np.quantile(known, np.linspace(0, 1, count + 1)))
+    bins = [(values >= low) & (values < high) for low, high in itertools.pairwise(edges)]
+    bins[-1] |= values == edges[-1]
+
+    def share(members: np.ndarray, passes: np.ndarray) -> dict[str, Any] | None:
+        if weights[members].sum() <= 0:
+            return None
+        return metrics.passing(passes[members], weights[members])._asdict()
+
+    return {
+        "edges": edges.tolist(),
+        "cuts": [
+            title
+            | {"background_passing": [share(one & is_background, passes) for one in bins]}
+            | {"signal_passing": [share(one & is_signal, passes) for one in bins]}
+            for title, is_signal, passes in cuts
+        ],
+    }
+
+
+def _sculpting(
+    mass: np.ndarray, weights: np.ndarray, is_background: np.ndarray, cuts: _Cuts
+) -> dict[str, Any] | None:
+    finite = np.isfinite(mass)
+    (background,) = np.nonzero(is_background & finite)
+    if len(np.unique(mass[background])) < 2:
+        return None
+    count = int(np.clip(np.sqrt(len(background)), 8, _MOST_MASS_BINS))
+    low, high = np.quantile(mass[finite], [0.002, 0.998]).tolist()
+    edges = np.histogram_bin_edges(mass[finite], count, (low, high))
+
+    def spectrum(jets: np.ndarray) -> np.ndarray:
+        inside = mass[jets].clip(edges[0], edges[-1])
+        sums = np.histogram(inside, edges, weights=weights[jets])[0].clip(0)
+        return sums / (sums.sum() or 1)
+
+    before, random, after = spectrum(background), np.random.default_rng(0), []
+    for title, is_signal, passes in cuts:
+        left = background[passes[background]]
+        draws = (random.choice(background, len(left), replace=False) for _ in range(_RANDOM_CUTS))
+        by_chance = float(np.mean([_divergence(before, spectrum(one)) for one in draws]))
+        after.append(
+            title
+            | {"jets": len(left), "spectrum": spectrum(left).tolist()}
+            | {"signal_spectrum": spectrum(is_signal & finite).tolist()}
+            | {"divergence": _divergence(before, spectrum(left)) if len(left) else None}
+            | {"divergence_by_chance": by_chance if len(left) else None}
+        )
+    return {
+        "edges": edges.tolist(),
+        "jets": len(background),
+        "before": before.tolist(),
+        "cuts": after,
+    }
+
+
+def _divergence(one: np.ndarray, other: np.ndarray) -> float:
+    """Jensen and Shannon's, in bits: 0 for equal spectra, and 1 for those that do not overlap."""
+    mean = (one + other) / 2
+    return sum(float(p[p > 0] @ np.log2(p[p > 0] / mean[p > 0])) for p in (one, other)) / 2

@@ -1,0 +1,1 @@
+"""A ParticleViT as an ONNX model."""

@@ -1,0 +1,1 @@
+"""From files to the seeded order of jets that training reads."""

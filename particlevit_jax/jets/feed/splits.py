@@ -1,0 +1,131 @@
+"""The training, validation and test jets of a source, in memory if they are few."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from foretrain.io import InputError, paths
+from particlevit_jax.jets.feed.corpus import Corpus, Groups
+from particlevit_jax.jets.feed.stream import WINDOW_JETS
+from particlevit_jax.jets.files import SPLITS, find_files
+from particlevit_jax.jets.index import Entry, entries_for
+from particlevit_jax.jets.table import MAX_PARTICLES, Jets
+
+_SURVEYED_BLOCKS = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Splits:
+    sets: dict[str, Jets | Corpus]  # "train", and "val" and "test" where there are any.
+    files: dict[str, Entry]  # By name.
+    survey: Jets  # The training jets or, of a large corpus, blocks spread evenly through it.
+    labels: Groups = ()
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        names = next((entry.class_names for entry in self.files.values() if entry.class_names), ())
+        known = dict(enumerate(names))
+        merged = ("+".join(known.get(k, str(k)) for k in group) for group in self.labels)
+        return tuple(merged) or names
+
+    @property
+    def labels_present(self) -> list[int]:
+        return np.unique(self.survey.labels[self.survey.counts > 0]).tolist()
+
+    def name_of(self, label: int) -> str:
+        return self.class_names[label] if label < len(self.class_names) else str(label)
+
+
+def open_splits(
+    source: paths.PathLike,
+    *,
+    datasets: Sequence[str] = (),
+    labels: Groups = (),
+    hold_out: float = 0.0,
+    max_particles: int = MAX_PARTICLES,
+    classes: int | None = None,
+    skip_bad_jets: bool = False,
+    window: int = WINDOW_JETS,
+) -> Splits:
+    """Where the files have no validation or test split, `hold_out` of the jets become it.
+
+    That choice does not depend on any run's seed, so all runs are judged on the same jets.
+    """
+    found = find_files(source, datasets)
+    named = [(split, name, path) for split in found for name, path in found[split].items()]
+    entries = entries_for([path for *_, path in named])
+    files = tuple(
+        (split, name, entry) for (split, name, _), entry in zip(named, entries, strict=True)
+    )
+    return _open(files, labels, hold_out, max_particles, classes, skip_bad_jets, window)
+
+
+@functools.lru_cache(maxsize=2)  # A study's runs follow each other on the same jets.
+def _open(
+    files: tuple[tuple[str, str, Entry], ...],
+    labels: Groups,
+    hold_out: float,
+    max_particles: int,
+    classes: int | None,
+    skip_bad_jets: bool,
+    window: int,
+) -> Splits:
+    entries = {name: entry for _, name, entry in files}
+    first = files[0][2]
+    if first.description and not first.description.classes:
+        raise InputError(
+            f"{first.description.path} has no classes, which training needs. Add [classes], with "
+            'lines like top = "truth == 6".'
+        )
+    for entry in entries.values():
+        if entry.labelling != first.labelling:
+            raise InputError(
+                f"{first.path} has the labels of {first.labelling}, but {entry.path} has those of "
+                f"{entry.labelling}. Give one kind, or choose with config.data.datasets."
+            )
+    # Streaming holds two windows, so a set of that size may as well stay in memory.
+    small = sum(entry.jets for entry in entries.values()) <= 2 * window
+    sets: dict[str, Jets | Corpus] = {}
+    for split in SPLITS:
+        if names := {name: entry.source for own, name, entry in files if own == split}:
+            corpus = Corpus.open(names, max_particles, classes, skip_bad_jets, labels)
+            if small:
+                jets = corpus.load()
+                sets[split] = jets.take(np.flatnonzero(jets.counts)) if labels else jets
+            else:
+                corpus.prepare_what_must_be()
+                sets[split] = corpus
+    if labels and not len(sets["train"]):
+        raise InputError(
+            f"No jet of {first.path} has the labels {labels}. Correct config.data.labels."
+        )
+    if hold_out:
+        sets |= _hold_out(sets["train"], [s for s in SPLITS if s not in sets], hold_out, first)
+
+    train = sets["train"]
+    if isinstance(train, Corpus):
+        spread = train.blocks[:: max(1, len(train.blocks) // _SURVEYED_BLOCKS)]
+        train = Jets.join(train.read(spread))
+    if not train.counts.any():
+        raise InputError(
+            f"Every training jet of {first.path} is bad. `foretrain jets inspect` says why."
+        )
+    return Splits(sets, entries, train, labels)
+
+
+def _hold_out(
+    jets: Jets | Corpus, missing: Sequence[str], fraction: float, first: Entry
+) -> dict[str, Jets | Corpus]:
+    units, select = (
+        (len(jets), jets.take) if isinstance(jets, Jets) else (len(jets.blocks), jets.subset)
+    )
+    each = round(units * fraction)
+    if missing and not 0 < each * len(missing) < units:
+        raise InputError(f"{first.path} has too few jets ({len(jets)}) to split. Give more.")
+    order = np.random.default_rng(0).permutation(units)
+    parts = np.split(order, each * np.arange(1, len(missing) + 1))
+    return {
+        split: select(np.sort(part)) for split, part in zip([*missing, "train"], parts, strict=True)
+    }

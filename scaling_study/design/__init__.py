@@ -1,0 +1,1 @@
+"""Which runs a study trains: their sizes, budgets and learning rates."""

@@ -1,0 +1,68 @@
+"""Which runs to add to a ladder, once its losses are in."""
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from scaling_study.design.grid import Cell, Grid
+
+Losses = Mapping[Cell, Sequence[float]]  # Of each run of a cell; NaN if it diverged.
+
+
+def most_runs(grid: Grid, study: ConfigDict) -> int:
+    """In one round. Slurm is asked for this many before any loss is known."""
+    return len(grid.budgets) * (study.repeats + 1)
+
+
+def further_runs(
+    grid: Grid, study: ConfigDict, losses: Losses, misfits: Mapping[Cell, float], spare: float
+) -> list[dict[str, Any]]:
+    """Runs that cost at most `spare` FLOPs, each with its size, budget, repeat and reason.
+
+    `misfits` are the cells' distances from the law, which stand in for the scatter of a lone run.
+    """
+    wanted = [
+        (wider, "edge")
+        for edge, step in open_edges(grid, losses)
+        if (wider := _neighbour(grid, edge, step))
+        for _ in range(study.repeats)
+    ]
+    doubts = {cell: _doubt(values, misfits.get(cell, 0.0)) for cell, values in losses.items()}
+    noisiest = sorted(doubts, key=lambda cell: -doubts[cell])[: len(grid.budgets)]
+    wanted += [(cell, "noise") for cell in noisiest if doubts[cell] > study.noise]
+
+    runs, repeats = [], collections.Counter({cell: len(values) for cell, values in losses.items()})
+    for cell, reason in wanted:
+        if cell.budget <= spare:
+            runs.append(cell._asdict() | {"repeat": repeats[cell], "reason": reason})
+            repeats[cell] += 1
+            spare -= cell.budget
+    return runs
+
+
+def open_edges(grid: Grid, losses: Losses) -> list[tuple[Cell, int]]:
+    """The best cell of each slice where it is the smallest (-1) or the largest (+1) tried."""
+    edges = []
+    for budget in grid.budgets:
+        cells = sorted((c for c in losses if c.budget == budget), key=lambda c: grid.params(c.size))
+        means = {c: np.nanmean(losses[c]) for c in cells if not np.isnan(losses[c]).all()}
+        if len(means) > 1 and (best := min(means, key=means.__getitem__)) in (cells[0], cells[-1]):
+            edges.append((best, -1 if best == cells[0] else 1))
+    return edges
+
+
+def _neighbour(grid: Grid, cell: Cell, step: int) -> Cell | None:
+    place = grid.sizes.index(cell.size) + step
+    if 0 <= place < len(grid.sizes) and grid.allows(wider := Cell(grid.sizes[place], cell.budget)):
+        return wider
+    return None
+
+
+def _doubt(losses: Sequence[float], misfit: float) -> float:
+    """The relative error of a cell's mean loss."""
+    finite = [math.log(loss) for loss in losses if math.isfinite(loss)]
+    return float(np.std(finite, ddof=1) / math.sqrt(len(finite))) if finite[1:] else abs(misfit)
