@@ -18,7 +18,7 @@ import fitting
 from fitting.compare.gaps import Gap, GapPrior
 from fitting.predict.posterior import Posterior
 from fitting.predict.priors import choose_kind, shipped_prior
-from fitting.tables.cells import DIVERGED
+from fitting.stats.outliers import DIVERGED
 from fitting.tune.response_surface import TuningPrior
 from foretrain.io import terminal
 
@@ -90,13 +90,15 @@ def compare_pairs(source, table, grid=()):
             "two predictions": losses[1] - losses[0] + np.hypot(*widths) * SIDES,
             "shipped": (ours.difference, ours.difference_low, ours.difference_high),
         }
-        rival = next(each for each in comparison.field.rivals if each.name == second)
+        rival = next(each for each in comparison.field.recipes if each.name == second)
         base, place = comparison[first], np.log([[target.params], [target.tokens]])
         for prior in grid:
             gap = Gap.of(rival.gap.pairs, prior)
             for drift in DRIFTS:
-                # As `Field.lead` does, without finding the baseline's interval again each time.
-                mean, deviation = dataclasses.replace(gap, drift=drift).predict(place)
+                # As `ComparisonModel.difference` does, without finding the baseline's interval again each time.
+                mean, deviation = dataclasses.replace(
+                    gap, prior=dataclasses.replace(prior, drift=drift)
+                ).predict(place)
                 half = np.hypot(1.2816 * deviation, mean * np.log(base.high / base.low) / 2)
                 methods[grid.index(prior), drift] = base.loss * np.expm1(mean + half * SIDES)
         truth = target[second] - target[first]

@@ -1,11 +1,11 @@
 """Derives the loss forecaster's constants from real curves, with each source left out in turn.
 
-    python benchmarks/derive_curve_constants.py [--out FILE.json]
+    python benchmarks/derive_curve_constants.py
 
 The law's six constants minimise the forecast error, every set weighing the same. The errors'
 constants then maximise the likelihood of the errors that each source has when the law was fitted
-without it. Sources are not labelled in that, so that the distances learn to tell them apart. The
-constants under "none" leave out nothing, and are those in loss_curves/constants.py.
+without it. Sources are not labelled in that, so that the distances learn to tell them apart. It writes
+the constants from all sources to loss_curves/data/constants.json, and the others beside itself.
 """
 
 import argparse
@@ -17,7 +17,9 @@ import numpy as np
 from real_curves import SOURCES, read_set
 from scipy import optimize, special
 
-from loss_curves import pooling, smoothing
+from loss_curves import constants as shipped
+from loss_curves import errors as error_model
+from loss_curves import smoothing
 from loss_curves.constants import Constants
 from loss_curves.law import Curve, extrapolate
 from loss_curves.schedules.schedule import Schedule
@@ -29,10 +31,11 @@ UNUSED = "olmo2"  # Three runs, far larger than the rest, on which nothing is ch
 # Round starting values, so that a fold does not start from what all the sources gave.
 LAW = {"excess": 0.08, "rate_power": 0.7, "exponent": 0.5, "misfit": 1e-3, "early_misfit": 0.01}
 LAW |= {"lag": 0.005}
-ERRORS = {"gain_error": 0.25, "trend_error": 0.1, "least_error": 1e-3, "kin_reach": 4.0}
-ERRORS |= {"kin_share": 0.7, "twin_share": 0.8, "shape_distance": 0.3, "rate_distance": 1.0}
-ERRORS |= {"length_distance": 1.0, "warmup_distance": 1.0, "level_distance": 0.1}
-ERRORS |= {"slope_distance": 0.3}
+ERRORS = {"gain_error": 0.25, "trend_error": 0.1, "least_error": 1e-3, "similar_length": 4.0}
+ERRORS |= {"similar_share": 0.7, "twin_share": 0.8, "shape_length": 0.3, "peak_length": 1.0}
+ERRORS |= {"steps_length": 1.0, "warmup_length": 1.0, "level_length": 0.1}
+ERRORS |= {"slope_length": 0.3}
+START = Constants(**LAW, **ERRORS)
 
 
 def curves_of(name):
@@ -78,14 +81,14 @@ def fit_law(sets):
     weights = np.array([[1 / count / len(sets)] for *_, count in cases])
 
     def residuals(logs):
-        constants = moved(Constants(), LAW, logs)
+        constants = moved(START, LAW, logs)
         errors = [extrapolate(cut, steps, constants).log_loss for cut, steps, *_ in cases] - truth
         # Their squares add up to a smoothed absolute error, in percent.
         robust = errors * np.sqrt(100 * weights / (np.hypot(errors, 0.003) + 0.003))
         return np.r_[robust.ravel(), 0.3 * logs]
 
     found = optimize.least_squares(residuals, np.zeros(len(LAW)), ftol=1e-3, diff_step=1e-3)
-    return moved(Constants(), LAW, found.x)
+    return moved(START, LAW, found.x)
 
 
 def fit_errors(law, sets, laws):
@@ -93,18 +96,17 @@ def fit_errors(law, sets, laws):
     slices = []
     for seen in SEEN:
         parts = [
-            pooling.backtests(usable(curves, seen), seen, stages(seen), constants)
+            error_model.backtests(usable(curves, seen), seen, stages(seen), constants)
             for curves, constants in zip(sets, laws, strict=True)
         ]
-        cases = pooling.Cases(*map(np.concatenate, zip(*(p[0] for p in parts), strict=True)))
-        slices.append((cases, np.concatenate([p[1] for p in parts]).T[..., None]))
+        inputs = {name: np.hstack([p[0][name] for p in parts]) for name in parts[0][0]}
+        slices.append((inputs, np.hstack([p[1] for p in parts])))
 
     def cost(logs):
-        constants, total = moved(law, ERRORS, logs), 0.0
-        for cases, errors in slices:
-            joint = pooling.covariance(cases, constants)
-            total += np.linalg.slogdet(joint)[1].sum()
-            total += np.sum(errors * np.linalg.solve(joint, errors))
+        constants = moved(law, ERRORS, logs)
+        total = -2 * sum(
+            error_model.process_of(*each, constants).log_evidence.sum() for each in slices
+        )
         # The slices are of the same runs, so together they count as one.
         return total / (3 * len(SEEN)) + np.sum(logs**2)
 
@@ -113,9 +115,7 @@ def fit_errors(law, sets, laws):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=STORED)
-    options = parser.parse_args()
+    argparse.ArgumentParser(description=__doc__).parse_args()
     sets = {name: curves_of(name) for name in SOURCES if name != UNUSED}
     laws = {
         out: fit_law([curves for name, curves in sets.items() if SOURCES[name] != out])
@@ -127,7 +127,9 @@ def main():
         constants = fit_errors(law, [sets[n] for n in names], [laws[SOURCES[n]] for n in names])
         folds[out] = {k: float(f"{v:.3g}") for k, v in dataclasses.asdict(constants).items()}
         print(out, folds[out])
-    options.out.write_text(json.dumps(folds, indent=1) + "\n")
+    document = {"format_version": shipped.FORMAT_VERSION, "constants": folds.pop("none")}
+    shipped.STORED.write_text(json.dumps(document, indent=2) + "\n")
+    STORED.write_text(json.dumps(folds, indent=1) + "\n")
 
 
 if __name__ == "__main__":

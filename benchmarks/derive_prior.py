@@ -85,7 +85,7 @@ def loss_excess(case, widening):
     runs, predictor = case.held_out, dataclasses.replace(case.fit.predictor, widening=widening)
     excess = []
     for level in ladders.LEVELS:
-        low, high = predictor.interval(runs.params, runs.tokens, runs.tokens, runs.flops, level)
+        low, high = predictor.interval(runs.params, runs.tokens, None, runs.flops, level)
         excess.append(np.mean((low <= runs.loss) & (runs.loss <= high)) - level)
     return np.mean(excess)
 
@@ -120,7 +120,7 @@ def main():
     tables = ladders.loss_tables()
     prior = derive(vague_fits(tables), ladders.cut(tables), ladders.cut(ladders.metric_tables()))
     document = {"format_version": priors.FORMAT_VERSION, "tables": " ".join(tables)}
-    document |= dataclasses.asdict(prior)
+    document |= {name: getattr(prior, name) for name in priors.DERIVED}
     if options.write:
         paths.write_json(STORED, document)
     if options.json:

@@ -5,7 +5,8 @@ from fitting.fits import Fit, fit
 from fitting.laws.forms import Law
 from fitting.plan.planning import Plan
 from fitting.predict.prediction import Prediction
-from fitting.stats.solver import Solution, Status, solve
+from fitting.stats.gauss_newton import Status
+from fitting.stats.solver import Solution, solve
 from fitting.tables.reading import read_runs
 from fitting.tables.recipes import read_recipes
 from fitting.tables.runs import Runs

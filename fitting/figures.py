@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import colors, ticker
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 
-from fitting.answers import Answers
 from fitting.laws.diagnostics import outliers
 from fitting.laws.isoflops import find_budgets
 from fitting.plan.planning import Plan
@@ -31,6 +30,9 @@ from fitting.stats.arrays import Floats
 from foretrain.io import InputError
 from foretrain.io.pages import BLUE, GREEN, GREY, ORANGE, literal, new_figure
 
+if TYPE_CHECKING:
+    from fitting.fits import Fit
+
 _CROSS: dict[str, Any] = {"marker": "x", "s": 30, "color": "black", "linewidths": 1.2, "zorder": 4}
 _CLOUD: dict[str, Any] = {"s": 5, "color": BLUE, "alpha": 0.3, "linewidths": 0, "rasterized": True}
 
@@ -39,12 +41,15 @@ _CLOUD: dict[str, Any] = {"s": 5, "color": BLUE, "alpha": 0.3, "linewidths": 0, 
 class Figures:
     """`fit.plot`. A `target` is a plan or a prediction to mark."""
 
-    fit: Answers
+    fit: "Fit"
 
     @property
     def _data_title(self) -> str:
         jets = "jet" in self.fit.runs.columns.get("tokens", "").lower()
         return "Jets D" if jets else "Data D"
+
+    def _law(self, params: Floats, tokens: Floats) -> Floats:
+        return self.fit.problem.loss(self.fit.x, params, tokens, self.fit.typical_variables)
 
     def _efficient(self, flops: Floats) -> tuple[Floats, Floats]:
         params = self.fit.optimal_params(flops)
@@ -55,14 +60,14 @@ class Figures:
         fit, runs, marks = self.fit, self.fit.runs, _marks(target)
         flops = spread(runs.flops, marks["flops"], margin=3)
         sizes = spread(runs.params, marks["params"])[:, None]
-        surface = fit.problem.loss(fit.x, sizes, flops / runs.flops_factor / sizes)
+        surface = self._law(sizes, flops / runs.flops_factor / sizes)
         lowest = min(runs.loss.min(), np.nanmin(surface))
         shading: dict[str, Any] = {
             "norm": colors.LogNorm(lowest, 1.001 * runs.loss.max()),
             "cmap": SHADES,
         }
         # Evenly spaced along the frontier, where even steps of loss would crowd at small budgets.
-        along = fit.loss(*self._efficient(flops[8:-4:11]))
+        along = self._law(*self._efficient(flops[8:-4:11]))
         levels = np.unique(
             [float(f"{level:.{3 if np.ptp(along) > 0.2 * lowest else 4}g}") for level in along]
         )
@@ -95,7 +100,7 @@ class Figures:
             axes.plot(flops, best.loss, color=ORANGE, zorder=4, label="Best size at each budget")
             draw_band(axes, flops, best.low, best.high, best.level, ORANGE)
             if self.fit.prior is not None:
-                by_law = self.fit.loss(*self._efficient(flops))
+                by_law = self._law(*self._efficient(flops))
                 axes.plot(flops, by_law, "--", color=GREY, lw=1, label="The paper's law alone")
             shading = {"c": runs.params, "norm": colors.LogNorm(), "cmap": SHADES}
             dots = draw_dots(axes, runs.flops, runs.loss, **shading, label="Runs")
@@ -130,17 +135,17 @@ class Figures:
                 shade = shades.to_rgba(budget)
                 product = budget / runs.flops_factor
                 if moved:
-                    loss = fit.loss(params, product / params) / np.exp(fit.residuals[members])
+                    loss = self._law(params, product / params) / np.exp(fit.residuals[members])
                 elif len(members):
                     product = np.median(params * runs.tokens[members])
                 sizes = spread(
                     params, fit.optimal_params(budget) * np.array([0.4, 2.5]), margin=1.3
                 )
-                axes.plot(sizes, fit.loss(sizes, product / sizes), color=shade, linewidth=1.2)
+                axes.plot(sizes, self._law(sizes, product / sizes), color=shade, linewidth=1.2)
                 draw_dots(axes, params, loss, color=shade)
             params, tokens = self._efficient(budgets)
             axes.plot(
-                params, fit.loss(params, tokens), "--", color=ORANGE, label="Best size by the law"
+                params, self._law(params, tokens), "--", color=ORANGE, label="Best size by the law"
             )
             if fit.isoflops is not None:
                 minima = np.array([(p.params, p.loss) for p in fit.isoflops.parabolas]).T

@@ -1,39 +1,223 @@
-"""`fit`, and its result, which predicts, plans and plots."""
+"""`fit`, and its result, which predicts, plans, back-tests and plots with one predictor."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from fitting.answers import Answers, Metrics
-from fitting.laws.forms import Law, find_law
+from fitting.laws.diagnostics import diagnose
+from fitting.laws.forms import Law, find_law, read_pins
+from fitting.laws.frontier import Frontier
+from fitting.laws.law_fit import LawFit
 from fitting.laws.problem import Problem, check_resampling, padded_length
 from fitting.plan import planning
-from fitting.predict import prediction as predictions
-from fitting.predict.priors import choose_kind
-from fitting.stats.solver import Status
-from fitting.tables.reading import read_runs
-from fitting.tables.runs import Runs, check_level, positive, runs_from_arrays
+from fitting.plan.constraints import constrained
+from fitting.plan.planning import Plan
+from fitting.predict.backtests import Backtest
+from fitting.predict.calibration import Calibration, smaller_parts
+from fitting.predict.links import Link, fit_link
+from fitting.predict.posterior import Posterior
+from fitting.predict.prediction import Basis, Prediction, predict
+from fitting.predict.priors import Prior, choose_kind, shipped_prior
+from fitting.predict.trust import TrackRecord
+from fitting.stats.arrays import Mask
+from fitting.stats.gauss_newton import Status
+from fitting.tables.reading import read_runs, read_targets
+from fitting.tables.runs import (
+    UNIQUE_TOKENS,
+    Runs,
+    Variables,
+    check_level,
+    check_variables,
+    positive,
+    runs_from_arrays,
+)
 from fitting.tables.sweeps import Sweep
+from fitting.tune.tuning import tune
 from foretrain.io import InputError
+from foretrain.io.numbers import Number, as_number
 from foretrain.io.paths import PathLike
+from foretrain.io.readings import refuse_reading_again
 from foretrain.io.tables import TableLike
 
 if TYPE_CHECKING:
     from fitting.figures import Figures
 
 FORMAT_VERSION = 1
+Metrics = str | Sequence[str] | None
+
+_RECORD_REACH = 10
 
 
-class Fit(Answers):
-    """A fitted law, and the predictor for the same runs. `fit` makes it."""
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Fit(LawFit):
+    """A fitted law, and the predictor for the same runs. `fit` makes it.
+
+    `prior` is the kind of prior that predictions use, or None if they use the law alone.
+
+    With a `sweep`, the runs are the best of its cells, and a plan has a rate and a batch.
+    """
+
+    prior: str | None = None
+    constants: Prior = dataclasses.field(default_factory=shipped_prior)
+    sweep: Sweep | None = None
 
     def __repr__(self) -> str:
         law = ", ".join(f"{name}={value:.4g}" for name, value in self.law.items())
         return f"Fit({law}; {len(self.runs)} runs, {len(self.warnings)} warnings)"
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        return diagnose(self)
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        return Calibration.of(self.problem, self.x)
+
+    @functools.cached_property
+    def predictor(self) -> Posterior | Calibration:
+        if self.prior is None:
+            return self.calibration
+        return Posterior.of(self.runs, self.constants, self.prior)
+
+    def predict(
+        self,
+        params: ArrayLike,
+        tokens: ArrayLike,
+        flops: ArrayLike | None = None,
+        *,
+        unique_tokens: ArrayLike | None = None,
+        metric: Metrics = None,
+        level: Number | None = None,
+        variables: Variables | None = None,
+    ) -> Prediction:
+        """The loss of new runs, with an interval.
+
+        Args:
+          params, tokens: Numbers, or arrays that broadcast.
+          flops: Their compute, if it does not follow from the table's FLOPs per parameter per
+            datum. It only sets how far beyond the fitted runs they lie.
+          unique_tokens: For a law of repeated data. The default is no repetition.
+          metric: One or more columns of the table to predict too, through `link`.
+          variables: The values of any others that the law takes.
+        """
+        level = self.level if level is None else level
+        given = {UNIQUE_TOKENS: unique_tokens, **(variables or {})}
+        return predict(self._basis(metric), params, tokens, flops, given, level)
+
+    def predict_table(
+        self, table: TableLike, *, metric: Metrics = None, level: Number | None = None
+    ) -> Prediction:
+        """`predict` for each row of a table with params, and tokens or flops, in its order."""
+        params, tokens, variables = read_targets(table, self.runs)
+        return self.predict(params, tokens, metric=metric, level=level, variables=variables)
+
+    def predict_best(self, flops: ArrayLike) -> Prediction:
+        """`predict` for the run that `plan` would choose at each budget."""
+        typical = self.typical_variables
+        frontier = Frontier(self.predictor.loss, self.runs.flops_factor, variables=typical)
+        params = frontier.params(budgets := positive("flops", flops))
+        return self.predict(params, frontier.tokens(budgets, params), budgets, variables=typical)
+
+    def plan(
+        self,
+        flops: Number | None = None,
+        *,
+        hours: Number | None = None,
+        loss: Number | None = None,
+        metric: Metrics = None,
+        target: Number | None = None,
+        max_tokens: Number | None = None,
+        unique_tokens: Number | None = None,
+        flops_factor: Number | None = None,
+        accelerator: str | float = "h100",
+        utilisation: Number = 0.4,
+        level: Number | None = None,
+        params: Number | None = None,
+        max_params: Number | None = None,
+        tokens_per_param: Number | None = None,
+        serve_tokens: Number | None = None,
+        variables: Variables | None = None,
+    ) -> Plan:
+        """The best run for one goal: `flops`, `hours`, `loss`, or a `target` of `metric`.
+
+        Args:
+          metric: Columns of the table to predict too, or the one to aim at with `target`.
+          max_tokens: The most data that the run may see.
+          unique_tokens: The data that exists, which a law of repeated data may repeat.
+          flops_factor: FLOPs per parameter per datum. The default is the table's.
+          accelerator: A name such as "a100" or "tpu-v5e", or a peak in FLOP/s.
+          utilisation: The share of that peak that training reaches.
+          params, max_params: A fixed size, or the largest allowed.
+          tokens_per_param: A fixed ratio of data to size.
+          serve_tokens: What the model will process once trained, at a third of the cost of
+            training on them. A budget then pays for both, and a wanted loss minimises their sum.
+          variables: The values of any others that the law takes.
+        """
+        if unique_tokens is not None and not self.problem.law.uses_unique_tokens:
+            raise InputError(
+                f"The {self.problem.law.name} law knows nothing of repeated data. Cap the data "
+                "with --max-tokens, or use --law data-constrained."
+            )
+        limits = {"max_tokens": max_tokens, "factor": flops_factor, "serve_tokens": serve_tokens}
+        limits |= {"params": params, "max_params": max_params, "tokens_per_param": tokens_per_param}
+        held = check_variables({UNIQUE_TOKENS: unique_tokens, **(variables or {})})
+        free = Frontier(self.predictor.loss, self.runs.flops_factor, variables=held)
+        frontier = constrained(free, limits)
+        hardware = planning.Hardware.of(accelerator, as_number(utilisation, "utilisation"))
+        goals = {"flops": flops, "hours": hours, "loss": loss, "target": target}
+        level = check_level(self.level if level is None else level)
+        plan = planning.plan(self._basis(metric), frontier, hardware, goals, level)
+        if self.sweep is None or not plan.reachable:
+            return plan
+        tuning = tune(self.sweep, params=plan.params, tokens=plan.tokens, level=level)
+        doubts = [message for message in tuning.warnings if message not in self.warnings]
+        return dataclasses.replace(
+            plan, lr=tuning.lr, batch=tuning.batch, tuning=tuning, warnings=plan.warnings + doubts
+        )
+
+    def link(self, metric: str) -> Link:
+        """The monotone curve from loss to the table's column `metric`."""
+        runs = self.runs if self.prior is None else self.predictor.runs
+        return fit_link(runs, metric, self.constants.metric_widening)
+
+    def part(self, keep: NDArray[Any]) -> Self:
+        """The same law, objective and prior fitted afresh, without resamples, to a mask of runs."""
+        problem = dataclasses.replace(self.problem, runs=self.runs.select(keep))
+        prior: dict[str, Any] = {"prior": self.prior, "constants": self.constants}
+        return self._of(problem, 0, self.resampling, 0, self.level, **prior)
+
+    @functools.cached_property
+    def backtests(self) -> list[Backtest]:
+        """Fits of the runs up to 1/3, 1/10… 1/1000 of the largest compute, each predicting the
+        rest. Empty if no such part has 8 runs of 3 sizes."""
+        return [self._backtest(*pair, ~pair[1]) for pair in smaller_parts(self.problem).items()]
+
+    @functools.cached_property
+    def track_record(self) -> TrackRecord | None:
+        """How the runs up to a tenth of the largest compute, or else a third, predict the top."""
+        parts, runs = smaller_parts(self.problem), self.runs
+        reach = max((reach for reach in parts if reach <= _RECORD_REACH), default=None)
+        if reach is None:
+            return None
+        sound = np.isin(runs.loss, self.predictor.runs.loss) & ~parts[reach]
+        if not sound.any():
+            return None
+        test = self._backtest(
+            reach, parts[reach], sound & (runs.flops > runs.flops[sound].max() / 3)
+        )
+        return TrackRecord(
+            reach=float(test.held_out.flops.max() / test.fit.runs.flops.max()),
+            fitted=len(test.fit.runs),
+            predicted=len(test.held_out),
+            covered=int(test.covered.sum()),
+            error=float(np.median(test.errors)),
+            half_width=test.half_width,
+        )
 
     @property
     def plot(self) -> "Figures":
@@ -47,8 +231,8 @@ class Fit(Answers):
         self,
         path: PathLike,
         *,
-        plan: planning.Plan | None = None,
-        prediction: predictions.Prediction | None = None,
+        plan: Plan | None = None,
+        prediction: Prediction | None = None,
         metric: Metrics = None,
     ) -> None:
         """Writes one self-contained page, which leads with `plan` or `prediction` if given."""
@@ -89,6 +273,17 @@ class Fit(Answers):
             },
         }
 
+    def _backtest(self, reach: float, part: Mask, held_out: Mask) -> Backtest:
+        earlier, later = self.part(part), self.runs.select(held_out)
+        basis = Basis(earlier, earlier.predictor, (), None)
+        sizes = (later.params, later.tokens, later.flops, later.variables)
+        return Backtest(reach, earlier, later, predict(basis, *sizes, self.level))
+
+    def _basis(self, metric: Metrics) -> Basis:
+        names = [metric] if isinstance(metric, str) else metric or ()
+        links = {link.column: link for link in map(self.link, names)}
+        return Basis(self, self.predictor, tuple(links.values()), self.track_record)
+
 
 def fit(
     params: ArrayLike | Runs | Sweep | TableLike,
@@ -98,15 +293,17 @@ def fit(
     flops: ArrayLike | None = None,
     unique_tokens: ArrayLike | None = None,
     names: Sequence[str] | None = None,
-    law: str | Law | None = None,
+    law: PathLike | Law | None = None,
     prior: str | None = None,
     objective: str = "huber",
-    delta: float = 1e-3,
-    pin: Mapping[str, float] | None = None,
-    resamples: int = 1000,
+    delta: Number = 1e-3,
+    pin: Mapping[str, Number] | str | Sequence[str] | None = None,
+    resamples: int | str = 1000,
     resampling: str = "bootstrap",
-    level: float = 0.8,
+    level: Number = 0.8,
     seed: int = 0,
+    variables: Variables | None = None,
+    **reading: Any,
 ) -> Fit:
     """Fits a scaling law, by default L = E + A / N^alpha + B / D^beta. No start is needed.
 
@@ -118,32 +315,38 @@ def fit(
       flops: Each run's compute. The default is 6 x params x tokens.
       unique_tokens: The distinct data in each run, for a law of repeated data.
       names: What to call the runs in warnings.
-      law: "chinchilla", "tied" (alpha = beta), "data-constrained", or a `Law` of your own. If you
-        name one, or pin a coefficient, it also predicts. Otherwise a prior does.
+      law: "chinchilla", "tied" (alpha = beta), "data-constrained", or your own `Law` or its file.
+        If you name one, or pin a coefficient, it also predicts. Otherwise a prior does.
       prior: "language" or "general". By default the table's sizes and units choose.
       objective: What is summed over ln(predicted / observed): "huber", "squares" or "soft-l1".
       delta: The residual at which Huber and soft-L1 turn from quadratic to linear.
-      pin: Coefficients to hold, such as {"E": 0}.
+      pin: Coefficients to hold, such as {"E": 0} or "E=0".
       resamples: How many refits give the coefficients' intervals.
       resampling: "bootstrap", or "subsample" for the ParticleViT paper's 80% subsets.
       level: The probability of intervals.
       seed: Of the resampling.
+      variables: Each run's values of any others that the law takes. A table has them as columns.
+      reading: For a table, the options of `read_runs`, such as `where` and `loss_column`.
     """
+    form = find_law("chinchilla" if law is None else law)
     sweep = params if isinstance(params, Sweep) else None
-    table: Any = params if sweep is None else sweep.best_runs
-    is_table = isinstance(table, Runs | str | os.PathLike) or hasattr(table, "columns")
+    runs: Any = params if sweep is None else sweep.best_runs
+    is_table = isinstance(runs, Runs | str | os.PathLike) or hasattr(runs, "columns")
+    arrays = (tokens, loss, flops, unique_tokens, names, variables)
     if tokens is not None and loss is not None:
-        runs = runs_from_arrays(table, tokens, loss, flops, unique_tokens, names)
-    elif is_table and all(array is None for array in (tokens, loss, flops, unique_tokens, names)):
-        runs = table if isinstance(table, Runs) else read_runs(table)
-    else:
+        given = {UNIQUE_TOKENS: unique_tokens, **(variables or {})}
+        runs = runs_from_arrays(runs, tokens, loss, flops, given, names)
+    elif not is_table or any(array is not None for array in arrays):
         raise InputError("Give params, tokens and loss, or else one table that holds them all.")
-    check_resampling(resamples, resampling, seed)
+    if isinstance(runs, Runs):
+        refuse_reading_again(reading)
+    else:
+        runs = read_runs(runs, variables=form.variables, **reading)
+    check_resampling(count := as_number(resamples, "resamples"), resampling, seed)
     by_law = law is not None or bool(pin)
     if by_law and prior is not None:
         raise InputError("A named law or a pin predicts by that law alone. Leave out --prior.")
-    form = find_law("chinchilla" if law is None else law)
-    delta, pins = float(positive("delta", delta)), form.pins(pin or {})
+    delta, pins = float(positive("delta", delta)), form.pins(read_pins(pin or {}))
     problem = Problem(form, runs, objective, delta, pins, padded_length(len(runs)))
     if len(runs) > 1 and np.ptp(runs.loss) <= 1e-9 * runs.loss.max():
         raise InputError(
@@ -152,4 +355,4 @@ def fit(
         )
     kind = None if by_law else choose_kind(runs, prior)
     level = check_level(level)
-    return Fit._of(problem, int(resamples), resampling, seed, level, prior=kind, sweep=sweep)
+    return Fit._of(problem, int(count), resampling, seed, level, prior=kind, sweep=sweep)

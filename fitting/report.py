@@ -1,22 +1,28 @@
 """One self-contained page about a fit."""
 
-from fitting import summaries
-from fitting.answers import Answers, Metrics
+from typing import TYPE_CHECKING
+
+from fitting.laws.summaries import of_fit
 from fitting.plan.planning import Plan
+from fitting.plan.summaries import of_plan
 from fitting.predict.prediction import Prediction
+from fitting.predict.summaries import of_backtests, of_prediction
 from fitting.reports.pages import write_about
 from foretrain.io.paths import PathLike
 
+if TYPE_CHECKING:
+    from fitting.fits import Fit, Metrics
+
 
 def write_report(
-    fit: Answers, path: PathLike, plan: Plan | None, prediction: Prediction | None, metric: Metrics
+    fit: "Fit", path: PathLike, plan: Plan | None, prediction: Prediction | None, metric: "Metrics"
 ) -> None:
     answers, cautions = [], []
     if plan is not None:
-        answers += summaries.of_plan(plan)
+        answers += of_plan(plan)
         cautions += plan.warnings if plan.reachable else []
     if prediction is not None:
-        answers.append(summaries.of_prediction(prediction))
+        answers.append(of_prediction(prediction))
         cautions += prediction.warnings
     target = plan or prediction
     metrics = [metric] if isinstance(metric, str) else metric
@@ -31,6 +37,6 @@ def write_report(
         tuning=plan and plan.tuning,
         answers=answers,
         warnings=[*cautions, *fit.warnings],
-        law=summaries.of_fit(fit),
-        backtests=summaries.of_backtests(fit.backtests, fit.level),
+        law=of_fit(fit),
+        backtests=of_backtests(fit.backtests, fit.level),
     )

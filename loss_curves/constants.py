@@ -1,32 +1,40 @@
-"""The numbers of the loss forecaster. `benchmarks/derive_curve_constants.py` gives them."""
+"""The constants of the loss forecast. Losses are in logarithms, so 0.01 is one percent.
+
+`benchmarks/derive_curve_constants.py` writes the derived ones, `data/constants.json`.
+"""
 
 import dataclasses
+import importlib.resources
+import json
+
+FORMAT_VERSION = 1
+STORED = importlib.resources.files("loss_curves") / "data" / "constants.json"
 
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    # The law. Losses are in logarithms, so 0.01 is one percent.
-    excess: float = 0.0809  # That a steady rate of 1e-3 adds to the loss, and a cool-down removes.
-    rate_power: float = 0.596  # How the excess follows the rate within a run.
-    lag: float = 0.00222  # With which it does, as a share of the progress so far.
-    exponent: float = 0.429  # The usual one, of the loss's fall with progress.
-    misfit: float = 0.000679  # Of the law at the latest step,
-    early_misfit: float = 0.0162  # and how that grows toward earlier ones.
+    # The law.
+    excess: float  # That a steady learning rate of 1e-3 adds to the loss, and a cool-down removes.
+    rate_power: float  # How the excess follows the learning rate within a run.
+    lag: float  # With which it does, as a share of the progress so far.
+    exponent: float  # The usual one, of the loss's fall with progress.
+    misfit: float  # Of the law at the latest step,
+    early_misfit: float  # and how that grows toward earlier ones.
     # The law's errors, as shares of the changes that it forecasts.
-    gain_error: float = 0.188
-    trend_error: float = 0.145
-    least_error: float = 0.000903
-    # How runs share those errors: with all that are broadly alike, and with near twins.
-    kin_share: float = 0.903
-    twin_share: float = 0.902  # Of the rest.
-    kin_reach: float = 3.41  # In units of the distances below.
-    # The differences at which two runs stop being twins. All but the first are in logarithms.
-    shape_distance: float = 0.878
-    rate_distance: float = 1.24
-    length_distance: float = 1.83
-    warmup_distance: float = 0.264
-    level_distance: float = 0.0963
-    slope_distance: float = 0.615
+    gain_error: float
+    trend_error: float
+    least_error: float
+    # The shares of those errors that runs have in common: if they are similar, or nearly the same.
+    similar_share: float
+    twin_share: float  # Of the rest.
+    similar_length: float  # In units of the length scales below.
+    # The length scales of twins. All but the first are in logarithms.
+    shape_length: float
+    peak_length: float
+    steps_length: float
+    warmup_length: float
+    level_length: float
+    slope_length: float
 
 
-SHIPPED = Constants()
+SHIPPED = Constants(**json.loads(STORED.read_text())["constants"])

@@ -6,20 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from fitting.stats.intervals import NORMAL_80
 from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
 from foretrain.io.numbers import step_text
 from foretrain.io.tables import TableLike
 from foretrain.logs import Log, LogLike, read_log
-from loss_curves import constants, pooling, smoothing
+from loss_curves import constants, errors, smoothing
 from loss_curves.law import Curve, extrapolate
 from loss_curves.reading import Curves, Losses, read_curves
 from loss_curves.schedules.plans import Planner, ScheduleLike
 from loss_curves.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
 
 FEWEST_VALUES = 4  # After the warm-up.
-Z90 = 1.2816
-_QUANTILES = np.array([-Z90, -0.63, 0, 0.63, Z90])  # The tails are heavier than a normal's.
+_QUANTILES = np.array(
+    [-NORMAL_80, -0.63, 0, 0.63, NORMAL_80]
+)  # The tails are heavier than a normal's.
 _TESTED_RATIO = 10
 _OTHER_PEAKS = (0.5, 2)  # Times the usual one, for a run whose peak rate is not known.
 
@@ -49,13 +51,13 @@ class LossForecast:
         """Between the runs' errors at their farthest steps. What they share leaves their order."""
         ends = self.table.groupby("run", sort=False)["step"].max().to_numpy(float)
         running, finished = list(self.curves.running.values()), self.curves.finished
-        found = pooling.correlations(running, ends, finished, constants.SHIPPED)
+        found = errors.correlations(running, ends, finished, constants.SHIPPED)
         # Each run may have another schedule than the assumed one, whatever the others have.
         known = np.ones(len(running))
         for index, (curve, end) in enumerate(zip(running, ends, strict=True)):
             if self.curves.others[curve.run]:
                 band, outlook = _quantiles(self.curves, curve.run, end[None])
-                known[index] = 2 * Z90 * outlook.deviation[0] / np.ptp(band)
+                known[index] = 2 * NORMAL_80 * outlook.deviation[0] / np.ptp(band)
         return found * np.outer(known, known) + np.diag(1 - known**2)
 
     def fan(self, run: str, steps: np.ndarray) -> np.ndarray:
@@ -129,14 +131,14 @@ def is_short(curve: Curve) -> bool:
     return bool(np.sum(curve.step >= curve.schedule.warmup) < FEWEST_VALUES)
 
 
-def _quantiles(curves: Curves, run: str, steps: np.ndarray) -> tuple[np.ndarray, pooling.Outlook]:
+def _quantiles(curves: Curves, run: str, steps: np.ndarray) -> tuple[np.ndarray, errors.Outlook]:
     """In log loss. The band stretches to wherever another schedule or peak would lead."""
     curve = curves.running[run]
-    outlook = pooling.outlook(curve, steps, curves.finished, constants.SHIPPED)
-    rivals = [curve, *(dataclasses.replace(curve, schedule=s) for s in curves.others[run])]
+    outlook = errors.outlook(curve, steps, curves.finished, constants.SHIPPED)
+    alternatives = [curve, *(dataclasses.replace(curve, schedule=s) for s in curves.others[run])]
     if not (curve.schedule.has_unit or outlook.leans_on):
-        rivals += [dataclasses.replace(curve, peak=k * curve.peak) for k in _OTHER_PEAKS]
-    moves = np.array([extrapolate(c, steps, constants.SHIPPED).log_loss for c in rivals])
+        alternatives += [dataclasses.replace(curve, peak=k * curve.peak) for k in _OTHER_PEAKS]
+    moves = np.array([extrapolate(c, steps, constants.SHIPPED).log_loss for c in alternatives])
     moves -= moves[0]
     reach = np.where(_QUANTILES < 0, moves.min(axis=0)[:, None], moves.max(axis=0)[:, None])
     deviation = np.hypot(outlook.deviation[:, None], reach)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fitting.stats.evidence import Average
 from loss_curves import smoothing
 from loss_curves.constants import Constants
 from loss_curves.schedules.schedule import Schedule
@@ -58,6 +59,9 @@ class Extrapolation(NamedTuple):
     level: float  # At the latest step.
     slope: float  # The fall for each factor of e in progress.
 
+    def at(self, steps: slice) -> "Extrapolation":
+        return self._make([*(values[steps] for values in self[:4]), self.level, self.slope])
+
 
 def extrapolate(curve: Curve, steps: np.ndarray, constants: Constants) -> Extrapolation:
     """A Bayesian line for each exponent, averaged over the exponents."""
@@ -82,19 +86,18 @@ def extrapolate(curve: Curve, steps: np.ndarray, constants: Constants) -> Extrap
     slope = np.maximum((x @ (weights * (y - mean)) + 1 / _USUAL_SLOPE) / precision, 0)
     cost = (y - mean - slope[:, None] * x) ** 2 @ weights + (slope / _USUAL_SLOPE - 1) ** 2
     cost += ((_EXPONENTS[:, 0] - constants.exponent) / _EXPONENT_SPREAD) ** 2
-    belief = np.exp((cost.min() - cost) / 2)
-    belief /= belief.sum()
+    shares = Average.by_evidence(-cost / 2, negligible=0).weights
 
     # How much the scatter moves the line. The law's own errors are allowed for elsewhere.
-    influence = weights / weights.sum() + (belief / precision * later.T) @ (x * weights)
-    unknown_slope = (belief @ later / (belief @ precision) / _USUAL_SLOPE) ** 2
+    influence = weights / weights.sum() + (shares / precision * later.T) @ (x * weights)
+    unknown_slope = (shares @ later / (shares @ precision) / _USUAL_SLOPE) ** 2
     return Extrapolation(
-        mean + belief * slope @ later + excess[count:],
+        mean + shares * slope @ later + excess[count:],
         excess[count:] - excess[0],
-        belief * slope @ falls[:, count:],
+        shares * slope @ falls[:, count:],
         influence**2 @ bins.variance + unknown_slope,
-        float(mean + belief * slope @ x[:, 0] + excess[0]),
-        float(belief @ slope),
+        float(mean + shares * slope @ x[:, 0] + excess[0]),
+        float(shares @ slope),
     )
 
 

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fitting.stats.outliers import has_diverged
+
 _BINS = 14
 _EARLIEST = 0.1  # Of the steps seen. Before it, the loss does not follow the law yet.
 _SPIKE_DEVIATIONS = 4
-_NOISY, _LEAST_SPIKE, _LEAST_DIVERGENCE = 0.0025, 0.005, 0.1  # In log loss.
+_NOISY, _LEAST_SPIKE = 0.0025, 0.005  # In log loss.
 # A rise is no spike once it has lasted for this many values and this share of the steps.
 _LASTING_VALUES, _LASTING_SHARE = 3, 0.1
 
@@ -45,12 +47,12 @@ def level_at(step: np.ndarray, log_loss: np.ndarray, wanted: np.ndarray) -> np.n
     return level
 
 
-def _above_best(step: np.ndarray, log_loss: np.ndarray, least: float) -> np.ndarray:
-    """Whether each value is well above the lowest level that the loss had held before it."""
+def _above_best(step: np.ndarray, log_loss: np.ndarray) -> tuple[np.ndarray, float]:
+    """Each value less the lowest level held before it, and the most that noise explains."""
     window = int(np.clip(len(step) // 20, 3, 101))
     level = pd.Series(log_loss).rolling(window, min_periods=1).median().to_numpy()
     best = np.r_[np.inf, np.minimum.accumulate(level)[:-1]]
-    return log_loss > best + max(least, _SPIKE_DEVIATIONS * scatter_of(step, log_loss))
+    return log_loss - best, _SPIKE_DEVIATIONS * scatter_of(step, log_loss)
 
 
 def _lasting_rise(step: np.ndarray, above: np.ndarray) -> int | None:
@@ -63,21 +65,22 @@ def _lasting_rise(step: np.ndarray, above: np.ndarray) -> int | None:
 
 def divergence(step: np.ndarray, log_loss: np.ndarray) -> float | None:
     """The step since which the loss has stayed far above its best."""
-    first = _lasting_rise(step, _above_best(step, log_loss, _LEAST_DIVERGENCE))
+    first = _lasting_rise(step, has_diverged(*_above_best(step, log_loss)))
     return None if first is None else float(step[first])
 
 
 def has_turned(step: np.ndarray, log_loss: np.ndarray) -> bool:
-    return _lasting_rise(step, _above_best(step, log_loss, _LEAST_SPIKE)) is not None
+    excess, limit = _above_best(step, log_loss)
+    return _lasting_rise(step, excess > max(_LEAST_SPIKE, limit)) is not None
 
 
 def spikes(step: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
-    above = _above_best(step, log_loss, _LEAST_SPIKE)
+    excess, limit = _above_best(step, log_loss)
+    above = excess > max(_LEAST_SPIKE, limit)
     if (first := _lasting_rise(step, above)) is not None:
         above[first:] = False
     # On a steep curve, a small spike is still below the level of a few values ago.
-    jump = max(_LEAST_SPIKE, 1.5 * _SPIKE_DEVIATIONS * scatter_of(step, log_loss))
-    return above | (np.diff(log_loss, prepend=log_loss[0]) > jump)
+    return above | (np.diff(log_loss, prepend=log_loss[0]) > max(_LEAST_SPIKE, 1.5 * limit))
 
 
 def binned(step: np.ndarray, log_loss: np.ndarray, warmup: float) -> Bins:

@@ -6,11 +6,12 @@ import statistics
 import numpy as np
 import pandas as pd
 
+from fitting.stats.intervals import NORMAL_80
 from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
 from foretrain.io.numbers import step_text
 from foretrain.logs import Log, LogLike, read_log
-from loss_curves.forecasts import Z90, LossForecast, forecast_wanted, is_short
+from loss_curves.forecasts import LossForecast, forecast_wanted, is_short
 from loss_curves.predictions import Prediction, PredictionLike, predictions_for
 from loss_curves.reading import Losses
 from loss_curves.schedules.plans import Planner, ScheduleLike
@@ -141,8 +142,8 @@ def verdict(band: np.ndarray, prediction: Prediction, tolerance: float) -> str:
     low, excess, high = np.log(band / prediction.loss)
     allowed, margin = np.log1p(tolerance), np.log(prediction.high / prediction.loss)
     # Only the forecast changes from look to look, so the prediction keeps its own level.
-    doubt = _ALARM * (excess - low) / Z90
-    own = margin * Z90 / statistics.NormalDist().inv_cdf((1 + prediction.level) / 2)
+    doubt = _ALARM * (excess - low) / NORMAL_80
+    own = margin * NORMAL_80 / statistics.NormalDist().inv_cdf((1 + prediction.level) / 2)
     if excess > max(2 / 3 * allowed, np.hypot(doubt, own)):
         return OFF_TRACK
     return ON_TRACK if high <= max(allowed, own) else TOO_EARLY

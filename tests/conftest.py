@@ -29,18 +29,15 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def optimised_solver():
-    """The exceptions to those flags: they are compiled a few times, and run for long."""
+    """The exception to those flags: it is compiled a few times, and runs for long."""
     import jax
 
-    from fitting.predict import model as inference
-    from fitting.stats import solver
+    from fitting.stats import batched
 
-    plain, options = solver._program, {"xla_backend_optimization_level": 2}
+    plain, options = batched._program, {"xla_backend_optimization_level": 2}
     with pytest.MonkeyPatch.context() as patch:
         optimised = functools.cache(lambda *key: jax.jit(plain(*key), compiler_options=options))
-        patch.setattr(solver, "_program", optimised)
-        mode = jax.jit(inference._mode.__wrapped__, compiler_options=options)
-        patch.setattr(inference, "_mode", mode)
+        patch.setattr(batched, "_program", optimised)
         yield
 
 

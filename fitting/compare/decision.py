@@ -5,12 +5,11 @@ import dataclasses
 import numpy as np
 
 from fitting.compare.gaps import Gap
-from fitting.compare.model import Field, Rival
-from fitting.stats import student
-from fitting.stats.arrays import Floats
+from fitting.compare.model import ComparisonModel, Recipe
+from fitting.stats import intervals
+from fitting.stats.best import probability_of_being_best
 
-_DRAWS, _FREEDOM = 20_000, 4
-_MOST_CONTESTS = 3
+_MOST_SUGGESTIONS = 3
 _HALVINGS, _REPEATS = 16, np.array([1, 2, 4, 8])
 ENOUGH_CHANCE = 0.5
 
@@ -34,7 +33,7 @@ class DecidingRun:
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class Decision:
     """`close` are the recipes that the `best` is not clearly better than, the closest first."""
 
     best: str
@@ -44,78 +43,72 @@ class Verdict:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Contest:
-    """The leader against one rival. `run` is where their gap is read."""
+class _Margin:
+    """The leader against one other recipe. `run` is where their gap is read."""
 
     names: tuple[str, str]
-    run: Rival
+    run: Recipe
     gap: Gap
     margin: float
-    detour: float  # The margin goes by way of the baseline. What that changes is doubt too.
+    detour: float  # The margin goes by way of the baseline. What that changes is uncertain too.
     scale: float
 
     @classmethod
-    def of(cls, field: Field, leader: Rival, rival: Rival, margin: float) -> "_Contest":
-        gap, run = field.between(rival, leader), leader if rival is field.first else rival
+    def of(cls, model: ComparisonModel, leader: Recipe, recipe: Recipe, margin: float) -> "_Margin":
+        gap, run = model.between(recipe, leader), leader if recipe is model.first else recipe
         budget = np.array([run.flops])
-        (direct,), (deviation,) = gap.predict(run.places(budget))
+        (direct,), (deviation,) = gap.predict(run.log_sizes(budget))
         detour = 0.0
-        if field.first not in (rival, leader):
-            detour = float((rival.gaps(budget)[0] - leader.gaps(budget)[0])[0] - direct)
-        scale = float(student.scale_of(np.hypot(deviation, detour)))
-        return cls((leader.name, rival.name), run, gap, margin, detour, scale)
+        if model.first not in (recipe, leader):
+            detour = float((recipe.gaps(budget)[0] - leader.gaps(budget)[0])[0] - direct)
+        scale = float(intervals.scale_of(np.hypot(deviation, detour)))
+        return cls((leader.name, recipe.name), run, gap, margin, detour, scale)
 
 
-def judge(field: Field, heights: dict[str, float], level: float) -> Verdict:
-    """`heights` are the recipes' ln(loss) at the target, from any zero."""
-    leader, *others = sorted(field.rivals, key=lambda rival: heights[rival.name])
-    contests = [
-        _Contest.of(field, leader, rival, heights[rival.name] - heights[leader.name])
-        for rival in others
+def decide(model: ComparisonModel, log_losses: dict[str, float], level: float) -> Decision:
+    """`log_losses` are the recipes' ln(loss) at the target, from any zero."""
+    leader, *others = sorted(model.recipes, key=lambda recipe: log_losses[recipe.name])
+    leads = [
+        _Margin.of(model, leader, recipe, log_losses[recipe.name] - log_losses[leader.name])
+        for recipe in others
     ]
-    chances = _chances_of_being_best(*np.transpose([(c.margin, c.scale) for c in contests]))
-    close = [each for each in contests if each.margin < student.half_width(level) * each.scale]
+    margins, scales = np.transpose([(0, 0), *((each.margin, each.scale) for each in leads)])
+    # Half of each margin's variance is the leader's own.
+    chances = probability_of_being_best(-margins, scales, correlation=0.5)
+    close = [each for each in leads if each.margin < intervals.half_width(level) * each.scale]
     close.sort(key=lambda each: each.margin / each.scale)
-    return Verdict(
+    return Decision(
         leader.name,
-        {rival.name: p for rival, p in zip((leader, *others), chances.tolist(), strict=True)},
+        {recipe.name: p for recipe, p in zip((leader, *others), chances.tolist(), strict=True)},
         tuple(each.names[1] for each in close),
-        tuple(_deciding_run(each, level) for each in close[:_MOST_CONTESTS]),
+        tuple(_deciding_run(each, level) for each in close[:_MOST_SUGGESTIONS]),
     )
 
 
-def _chances_of_being_best(margins: Floats, scales: Floats) -> Floats:
-    """The leader's, and then the others'. Half of each margin's variance is the leader's own."""
-    random = np.random.default_rng(0)
-    normal = random.normal(size=(len(margins) + 1, _DRAWS))
-    tails = np.sqrt(_FREEDOM / random.chisquare(_FREEDOM, _DRAWS))
-    behind = margins[:, None] + scales[:, None] * tails * (normal[1:] - normal[0]) / np.sqrt(2)
-    winners = np.vstack([np.zeros(_DRAWS), behind]).argmin(axis=0)
-    return np.bincount(winners, minlength=len(normal)) / _DRAWS
-
-
-def _deciding_run(contest: _Contest, level: float) -> DecidingRun:
+def _deciding_run(lead: _Margin, level: float) -> DecidingRun:
     """The gap is taken as normal, so what a pair of runs would teach is known before its losses."""
-    run, gap, margin = contest.run, contest.gap, contest.margin
+    run, gap, margin = lead.run, lead.gap, lead.margin
     shares = 0.5 ** np.arange(_HALVINGS)  # Of the target's compute.
-    places = run.places(run.flops * shares)
-    _, covariance, noise = gap.belief(places)
+    log_sizes = run.log_sizes(run.flops * shares)
+    covariance, noise = gap.covariance(log_sizes)
     # Runs near the target would settle the detour too.
-    covariance += contest.detour**2 * np.exp(-np.abs(np.log(shares / shares[:, None])) / 3)
+    covariance += lead.detour**2 * np.exp(-np.abs(np.log(shares / shares[:, None])) / 3)
     learnt = covariance[0] ** 2 / (np.diag(covariance) + noise / _REPEATS[:, None])
     left = np.sqrt(np.maximum(covariance[0, 0] - learnt, 0) + noise[0])
-    needed, moves = student.half_width(level) * student.scale_of(left), np.sqrt(learnt) + 1e-12
-    chances = sum(student.cdf((m - needed) / student.scale_of(moves)) for m in (margin, -margin))
+    needed, moves = intervals.half_width(level) * intervals.scale_of(left), np.sqrt(learnt) + 1e-12
+    chances = sum(
+        intervals.cdf((m - needed) / intervals.scale_of(moves)) for m in (margin, -margin)
+    )
 
-    work, seen = places.sum(axis=0), gap.pairs.places.sum(axis=0)
+    work, seen = log_sizes.sum(axis=0), gap.pairs.log_sizes.sum(axis=0)
     costs = 2 * _REPEATS[:, None] * shares
     # A target among the runs can simply be trained again. One beyond them is what is being spared.
     affordable = (costs <= 0.5) | (work <= seen.max())
     chances = np.where(affordable & (work >= min(seen.min(), work[2])), chances, -1)
     enough = chances >= (ENOUGH_CHANCE if (most := chances.max()) >= ENOUGH_CHANCE else 0.75 * most)
     repeats, at = np.unravel_index(np.where(enough, costs, np.inf).argmin(), costs.shape)
-    params, tokens = (float(f"{value:.3g}") for value in np.exp(places[:, at]))
+    params, tokens = (float(f"{value:.3g}") for value in np.exp(log_sizes[:, at]))
     flops = run.flops * params * tokens / (run.params * run.tokens)
     return DecidingRun(
-        contest.names, params, tokens, flops, int(_REPEATS[repeats]), float(chances[repeats, at])
+        lead.names, params, tokens, flops, int(_REPEATS[repeats]), float(chances[repeats, at])
     )

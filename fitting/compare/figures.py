@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import colors, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fitting.compare.standings import Standing, Standings
 from fitting.reports.drawing import (
     COMPUTE,
     SHADES,
@@ -24,6 +24,9 @@ from fitting.reports.wording import count
 from foretrain.io import InputError
 from foretrain.io.pages import BLUE, GREY, ORANGE, literal, new_figure
 
+if TYPE_CHECKING:
+    from fitting.compare.comparison import Comparison, Standing
+
 MOST_PANELS = 12
 
 
@@ -31,7 +34,7 @@ MOST_PANELS = 12
 class ComparisonFigures:
     """`comparison.plot`."""
 
-    comparison: Standings
+    comparison: "Comparison"
 
     @property
     def _title(self) -> str:
@@ -73,7 +76,7 @@ class ComparisonFigures:
             figure.legend(marks.values(), marks, loc="outside upper center", ncols=5)
         return figure
 
-    def _draw_difference(self, axes: Axes, standing: Standing, flops: np.ndarray) -> None:
+    def _draw_difference(self, axes: Axes, standing: "Standing", flops: np.ndarray) -> None:
         comparison = self.comparison
         middle, low, high = comparison.differences(standing.recipe, flops)
         axes.axhline(0, color=GREY, linewidth=1)

@@ -1,9 +1,11 @@
 """The gap between two recipes: ln(loss of one / loss of the other), at any size and data.
 
-Two runs of one size share most of their error, so the gap is modelled itself, from such pairs. It
-is a Gaussian process, averaged over accounts of how gaps behave by their evidence.
+Two runs of one size share most of their error, so the gap is modelled itself, from such pairs:
 
-Places are (2, points): ln N and ln D.
+    gap = size x fading(N, D) x (level + trend(N, D) + misfit(N, D) + by_size(N)) + noise
+
+Each part in the brackets is a Gaussian process. We average over 288 settings of their
+hyperparameters, weighted by their marginal likelihood.
 """
 
 import dataclasses
@@ -12,22 +14,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import scipy
 
-from fitting.stats.arrays import Floats
-from fitting.tables.cells import DIVERGED
-from fitting.tables.recipes import Ladder
+from fitting.compare.pairs import Pairs
+from fitting.stats import gaussian_process as gp
+from fitting.stats.arrays import Floats, Inputs
+from fitting.stats.evidence import Average
 
-_ACCOUNTS, _STEADY_ACCOUNTS, _NEGLIGIBLE = 288, 32, 1e-4
-_MOST_PAIRS, _MOST_CELLS = 32, 1000  # The dearest.
-_SAME_PLACE = 0.05  # In ln N and ln D.
-_TREND_POWER = 0.3  # A trend levels off as the terms of a scaling law do.
-_MISFIT_LENGTH, _SIZE_LENGTH = 3.0, 0.3
-_NOISE_POWER = 0.2  # Of compute: small runs scatter more.
-_SHIFT_DOUBT = 0.25  # Of the change in loss by which a run is moved to its partner's place.
-# One pair in a hundred has a run that spiked or was mistuned, by about this much in ln(loss).
-_ACCIDENT_SHARE, _ACCIDENT_SIZE = 0.01, 0.03
+_SETTINGS, _STEADY_SETTINGS = 288, 32
 _MOST_ACCIDENTS, _PAIRS_PER_ACCIDENT = 2, 6
+_SIZES = ("log_params", "log_tokens")
 
 Span = tuple[float, float]
 
@@ -42,10 +38,16 @@ class GapPrior:
     steady: float = 0.005  # The probability of a trend that does not level off, ...
     steady_trend: Span = (0.1, 1.0)  # ... which is steeper, so that only clear runs show one.
     misfit: Span = (0.01, 0.3)
-    by_size: Span = (0.01, 0.3)  # What the runs of a size share: a shape, a seed, a rate.
+    by_size: Span = (0.01, 0.3)  # What the runs of a size share: a shape, a seed, a learning rate.
     noise: Span = (3e-4, 2e-2)
     least_size: float = 0.003  # A gap near zero may still move this much.
     drift: float = 0.015  # For each square root of ln(compute) beyond the pairs.
+    trend_power: float = 0.3  # A trend levels off as the terms of a scaling law do.
+    noise_power: float = 0.2  # Of compute: small runs scatter more.
+    misfit_length: float = 3.0  # In ln N and ln D.
+    by_size_length: float = 0.3
+    accident_share: float = 0.01  # Of pairs, which have a run that spiked or was mistuned, ...
+    accident_size: float = 0.03  # ... by about this much in ln(loss).
 
     def for_scores(self) -> "GapPrior":
         """A benchmark's score scatters more than a loss, and its gaps open up as models improve."""
@@ -54,64 +56,8 @@ class GapPrior:
         return dataclasses.replace(self, noise=noise, least_size=3 * self.least_size, **opening)
 
 
-class Pairs(NamedTuple):
-    places: Floats
-    gaps: Floats
-    repeats: Floats
-    doubts: Floats  # The deviation that comes of the two runs not being in the same place.
-    names: NDArray[np.object_]  # (2, pairs).
-    odd: list[str]  # The names of runs that were left out, because one of a pair looks unsound.
-
-    def without(self, position: int, is_higher: bool) -> "Pairs":
-        """Of the two runs, the one with the higher loss than expected is blamed."""
-        odd = [*self.odd, self.names[0 if is_higher else 1, position]]
-        return Pairs._make([*(np.delete(values, position, axis=-1) for values in self[:-1]), odd])
-
-
-def pair_up(one: Ladder, other: Ladder, surface: Callable[..., Floats]) -> Pairs:
-    """Runs that are each other's nearest. `surface` is a loss that moves both to one place."""
-    kept = [np.argsort(-side.runs.flops, kind="stable")[:_MOST_CELLS] for side in (one, other)]
-    ours, theirs = one.runs.select(kept[0]), other.runs.select(kept[1])
-    here, there = (np.log([runs.params, runs.tokens]) for runs in (ours, theirs))
-    apart = np.hypot(*(here[:, :, None] - there[:, None]))
-    i = np.flatnonzero(apart.argmin(axis=0)[apart.argmin(axis=1)] == np.arange(len(ours)))
-    j = apart[i].argmin(axis=1)
-    is_near = apart[i, j] <= max(_SAME_PLACE, 2 * np.median(apart[i, j]))
-    i, j = i[is_near], j[is_near]
-
-    smooth = [np.log(surface(*np.exp(places))) for places in (here[:, i], there[:, j])]
-    above = np.log(ours.loss[i]) - smooth[0], np.log(theirs.loss[j]) - smooth[1]
-    gaps, middle = above[0] - above[1], np.median(above[0] - above[1])
-    spread = 1.4826 * np.median(np.abs(gaps - middle))
-    is_odd = (np.abs(gaps - middle) > max(DIVERGED, 6 * spread)) & (len(gaps) > 2)
-    odd = np.where(gaps > middle, ours.names[i], theirs.names[j])[is_odd]
-    pairs = np.array(
-        [
-            *(here[:, i] + there[:, j]) / 2,
-            gaps,
-            2 / (1 / one.repeats[kept[0]][i] + 1 / other.repeats[kept[1]][j]),
-            _SHIFT_DOUBT * np.abs(smooth[0] - smooth[1]),
-        ]
-    )[:, ~is_odd][:, :_MOST_PAIRS]
-    names = np.array([ours.names[i], theirs.names[j]])[:, ~is_odd][:, :_MOST_PAIRS]
-    return Pairs._make([pairs[:2], *pairs[2:], names, list(odd)])
-
-
-@functools.cache
-def _even_draws() -> Floats:
-    """(6, accounts): Halton's points, which fill the unit cube more evenly than random ones."""
-    numbers, places = np.arange(1, _ACCOUNTS + 1), np.arange(_ACCOUNTS.bit_length())[:, None]
-    return np.array(
-        [(numbers // b**places % b / b ** (places + 1.0)).sum(axis=0) for b in (2, 3, 5, 7, 11, 13)]
-    )
-
-
-def _spanning(span: Span, draws: Floats) -> Floats:
-    return span[0] * (span[1] / span[0]) ** draws
-
-
-class _Accounts(NamedTuple):
-    """Each is (accounts,)."""
+class Hyperparameters(NamedTuple):
+    """Each is (settings, 1)."""
 
     fading_by_size: Floats
     fading_by_data: Floats
@@ -123,118 +69,120 @@ class _Accounts(NamedTuple):
     probability: Floats
 
     @classmethod
-    def of(cls, prior: GapPrior) -> "_Accounts":
-        first, second, *rest = _even_draws()
-        is_steady = np.arange(_ACCOUNTS) >= _ACCOUNTS - _STEADY_ACCOUNTS
+    @functools.lru_cache(16)
+    def of(cls, prior: GapPrior) -> "Hyperparameters":
+        """At Halton's points, which cover the prior more evenly than random ones."""
+
+        def log_uniform(span: Span, draws: Floats) -> Floats:
+            return span[0] * (span[1] / span[0]) ** draws
+
+        halton = scipy.stats.qmc.Halton(6, scramble=False).fast_forward(1)
+        first, second, *rest = halton.random(_SETTINGS).T[..., None]
+        is_steady = np.arange(_SETTINGS)[:, None] >= _SETTINGS - _STEADY_SETTINGS
         fades = (first < prior.fading) & ~is_steady
-        by_data = prior.fastest[1] * first / max(prior.fading, 1e-9)
+        by_size, by_data = second, first / max(prior.fading, 1e-9)
+        fading = (fades * prior.fastest[0] * by_size, fades * prior.fastest[1] * by_data)
         spans = (prior.trend, prior.misfit, prior.by_size, prior.noise)
-        steady = is_steady * _spanning(prior.steady_trend, second)
+        steady = is_steady * log_uniform(prior.steady_trend, second)
         shares = np.where(is_steady, prior.steady, 1 - prior.steady)
-        shares /= np.where(is_steady, _STEADY_ACCOUNTS, _ACCOUNTS - _STEADY_ACCOUNTS)
-        by_size = fades * prior.fastest[0] * second
-        return cls._make([by_size, fades * by_data, *map(_spanning, spans, rest), steady, shares])
+        shares /= np.where(is_steady, _STEADY_SETTINGS, _SETTINGS - _STEADY_SETTINGS)
+        return cls._make([*fading, *map(log_uniform, spans, rest), steady, shares])
 
-    def envelope(self, places: Floats) -> Floats:
-        """(accounts, places)."""
-        fall = np.outer(self.fading_by_size, places[0]) + np.outer(self.fading_by_data, places[1])
-        return np.exp(-fall.clip(-3))
 
-    def covariance(self, places: Floats, others: Floats) -> Floats:
-        """(accounts, places, others), for a gap of size 1, about the origin."""
-        bent = [-np.expm1(-_TREND_POWER * p.clip(-20)) / _TREND_POWER for p in (places, others)]
-        apart = np.abs(places[:, :, None] - others[:, None])
-        distance = np.sqrt(3) * np.hypot(*apart) / _MISFIT_LENGTH
-        parts = (
-            bent[0].T @ bent[1],
-            (1 + distance) * np.exp(-distance),
-            np.exp(-apart[0] / _SIZE_LENGTH),
-            places.T @ others,
-        )
-        scales = np.column_stack([self.trend, self.misfit, self.by_size, self.steady]) ** 2
-        shared = 1 + np.tensordot(scales, np.array(parts), 1)
-        return shared * self.envelope(places)[:, :, None] * self.envelope(others)[:, None]
+def kernel(settings: Hyperparameters, prior: GapPrior, size: float) -> gp.Kernel:
+    def fading(deviation: Any) -> Callable[[Inputs], Floats]:
+        def amplitude(at: Inputs) -> Floats:
+            by_size = settings.fading_by_size * at["log_params"]
+            fall = by_size + settings.fading_by_data * at["log_tokens"]
+            return size * deviation * np.exp(-fall.clip(-3))
 
-    def noises(self, places: Floats) -> Floats:
-        """(accounts, places): the variance of one pair of runs."""
-        return np.outer(self.noise, np.exp(-_NOISE_POWER * places.sum(axis=0))) ** 2
+        return amplitude
+
+    def levelling(x: Floats) -> Floats:
+        return -np.expm1(-prior.trend_power * x.clip(-20)) / prior.trend_power
+
+    return [
+        gp.Term(gp.constant, fading(1)),
+        gp.Term(gp.linear(*_SIZES, of=levelling), fading(settings.trend)),
+        gp.Term(gp.linear(*_SIZES), fading(settings.steady)),
+        gp.Term(gp.matern(**dict.fromkeys(_SIZES, prior.misfit_length)), fading(settings.misfit)),
+        gp.Term(gp.exponential(log_params=prior.by_size_length), fading(settings.by_size)),
+    ]
+
+
+def noise_variance(noise: Floats, prior: GapPrior, at: Inputs) -> Floats:
+    """Of one pair of runs."""
+    return (noise * np.exp(-prior.noise_power * (at["log_params"] + at["log_tokens"]))) ** 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gap:
-    """`inverses` are those of the pairs' covariance under each account, which has its weight."""
+    """Its methods take `log_sizes` (2, points): ln N and ln D.
+
+    Attributes:
+      origin: Among the most expensive pairs, where the gap is of about this `size`.
+      noise: Under each setting that the `average` kept.
+    """
 
     pairs: Pairs
+    prior: GapPrior
     origin: Floats
     size: float
-    drift: float
-    accounts: _Accounts
-    weights: Floats
-    inverses: Floats
-    log_evidence: float
+    noise: Floats
+    process: gp.GaussianProcess
+    average: Average
 
     @classmethod
     def of(cls, pairs: Pairs, prior: GapPrior) -> "Gap":
         """Leaves out a pair or two that are likelier to be accidents than to follow the rest."""
         gap = cls._of_all(pairs, prior)
         for _ in range(min(_MOST_ACCIDENTS, len(pairs.gaps) // _PAIRS_PER_ACCIDENT)):
-            pairs, inverse = gap.pairs, gap.inverses[gap.weights.argmax()]
-            surprises = inverse @ pairs.gaps / np.sqrt(np.diag(inverse))
+            pairs, (misses, variances) = gap.pairs, gap.process.leave_one_out()
+            surprises = (misses / np.sqrt(variances))[gap.average.weights.argmax()]
             worst = int(np.abs(surprises).argmax())
             rest = cls._of_all(pairs.without(worst, surprises[worst] > 0), prior)
-            miss = pairs.gaps[worst] - rest.mean(pairs.places[:, [worst]])[0]
-            density = _ACCIDENT_SIZE / np.pi / (_ACCIDENT_SIZE**2 + miss**2)  # Cauchy's.
-            if rest.log_evidence + np.log(_ACCIDENT_SHARE * density) < gap.log_evidence:
+            miss = pairs.gaps[worst] - rest.mean(pairs.log_sizes[:, [worst]])[0]
+            cauchy = prior.accident_size / np.pi / (prior.accident_size**2 + miss**2)
+            as_accident = rest.average.log_evidence + np.log(prior.accident_share * cauchy)
+            if as_accident < gap.average.log_evidence:
                 break
             gap = rest
         return gap
 
     @classmethod
     def _of_all(cls, pairs: Pairs, prior: GapPrior) -> "Gap":
-        work = pairs.places.sum(axis=0)
-        shares = np.exp((work - work.max()) / 2)
-        shares /= shares.sum()
-        origin = pairs.places @ shares[:, None]
+        shares = scipy.special.softmax(pairs.log_sizes.sum(axis=0) / 2)
+        origin = pairs.log_sizes @ shares[:, None]
         size = float(np.sqrt(shares @ pairs.gaps**2 + prior.least_size**2))
-        accounts, places = _Accounts.of(prior), pairs.places - origin
-        own = accounts.noises(places) / pairs.repeats + pairs.doubts**2
-        covariance = size**2 * accounts.covariance(places, places)
-        covariance += own[:, :, None] * np.eye(len(work))
-        inverses = np.linalg.inv(covariance)
-        volume = np.linalg.slogdet(2 * np.pi * covariance)[1]
-        evidence = -(inverses @ pairs.gaps @ pairs.gaps + volume) / 2
-        weights = accounts.probability * np.exp(evidence - evidence.max())
-        total = float(evidence.max() + np.log(weights.sum()))
-        kept = weights > _NEGLIGIBLE * weights.sum()
-        accounts, weights = _Accounts(*np.array(accounts)[:, kept]), weights[kept]
-        weights /= weights.sum()
-        return cls(pairs, origin, size, prior.drift, accounts, weights, inverses[kept], total)
+        settings, inputs = Hyperparameters.of(prior), _inputs(pairs.log_sizes - origin)
+        noise = (
+            noise_variance(settings.noise, prior, inputs) / pairs.repeats + pairs.shift_errors**2
+        )
+        process = gp.GaussianProcess.of(kernel(settings, prior, size), inputs, noise)
+        process = process.given(pairs.gaps)
+        with np.errstate(divide="ignore"):  # A prior may rule a setting out.
+            average = Average.by_evidence(process.log_evidence + np.log(settings.probability[:, 0]))
+        kept = settings.noise[average.kept], process.select(average.kept)
+        return cls(pairs, prior, origin, size, *kept, average)
 
-    def mean(self, places: Floats) -> Floats:
-        return self.weights @ self._means(self._across(places))
+    def mean(self, log_sizes: Floats) -> Floats:
+        return self.average.weights @ self.process.mean(_inputs(log_sizes - self.origin))
 
-    def belief(self, places: Floats) -> tuple[Floats, Floats, Floats]:
-        """The mean, the covariance, and the variance that a new pair of runs adds."""
-        across, centred = self._across(places), places - self.origin
-        means = self._means(across)
-        mean = self.weights @ means
-        within = self.size**2 * self.accounts.covariance(centred, centred)
-        within -= across @ self.inverses @ across.mT
-        between = (self.weights * (means - mean).T) @ (means - mean)
-        # No table shows what changes beyond it.
-        beyond = np.maximum(places.sum(axis=0) - self.pairs.places.sum(axis=0).max(), 0)
-        drift = (self.drift * self.size) ** 2 * np.minimum.outer(beyond, beyond)
-        covariance = np.tensordot(self.weights, within, 1) + between + drift
-        return mean, covariance, self.weights @ self.accounts.noises(centred)
+    def covariance(self, log_sizes: Floats) -> tuple[Floats, Floats]:
+        """That of the expected gap, and the variance that a new pair of runs adds."""
+        at, weights = _inputs(log_sizes - self.origin), self.average.weights
+        between = self.average.disagreement(self.process.mean(at))
+        # No table shows what changes beyond it, so from there the gap also takes a random walk.
+        beyond = np.maximum(log_sizes.sum(axis=0) - self.pairs.log_sizes.sum(axis=0).max(), 0)
+        drift = (self.prior.drift * self.size) ** 2 * np.minimum.outer(beyond, beyond)
+        noise = weights @ noise_variance(self.noise, self.prior, at)
+        return self.process.covariance(at, weights) + between + drift, noise
 
-    def predict(self, places: Floats) -> tuple[Floats, Floats]:
+    def predict(self, log_sizes: Floats) -> tuple[Floats, Floats]:
         """The mean and the deviation of the gap between two new runs."""
-        mean, covariance, noise = self.belief(places)
-        return mean, np.sqrt(np.diag(covariance).clip(0) + noise)
+        covariance, noise = self.covariance(log_sizes)
+        return self.mean(log_sizes), np.sqrt(np.diag(covariance).clip(0) + noise)
 
-    def _across(self, places: Floats) -> Floats:
-        known = self.pairs.places - self.origin
-        return self.size**2 * self.accounts.covariance(places - self.origin, known)
 
-    def _means(self, across: Floats) -> Floats:
-        return np.einsum("apk,ak->ap", across, self.inverses @ self.pairs.gaps)
+def _inputs(log_sizes: Floats) -> Inputs:
+    return dict(zip(_SIZES, log_sizes, strict=True))

@@ -1,14 +1,17 @@
 """A comparison as sentences and small tables."""
 
 import math
+from typing import TYPE_CHECKING
 
 from fitting.compare.decision import ENOUGH_CHANCE
-from fitting.compare.standings import Standing, Standings
 from fitting.reports.wording import Summary, compute, count, span_text
 from foretrain.io.errors import listing
 
+if TYPE_CHECKING:
+    from fitting.compare.comparison import Comparison, Standing
 
-def of_comparison(comparison: Standings) -> list[Summary]:
+
+def of_comparison(comparison: "Comparison") -> list[Summary]:
     interval, figure = f"{100 * comparison.level:g}% interval", comparison.table.metric or "loss"
     header = [comparison.table.by, figure, interval, "difference", interval, "chance of best"]
     rows = [
@@ -28,7 +31,7 @@ def of_comparison(comparison: Standings) -> list[Summary]:
     return [first] if comparison.decided else [first, _next_runs(comparison)]
 
 
-def verdict(comparison: Standings) -> str:
+def verdict(comparison: "Comparison") -> str:
     at = f"{compute(comparison.flops)} FLOPs"
     if len({count(standing.params) for standing in comparison.recipes}) == 1:
         at = f"{count(comparison.params)} parameters on {count(comparison.tokens)} tokens ({at})"
@@ -52,7 +55,7 @@ def _chance(probability: float) -> str:
     )
 
 
-def _row(standing: Standing, is_baseline: bool) -> list[str]:
+def _row(standing: "Standing", is_baseline: bool) -> list[str]:
     level = [standing.recipe, f"{standing.loss:#.4g}", span_text(standing.low, standing.high)]
     if is_baseline:
         return [*level, "baseline", "", _chance(standing.probability_best), ""]
@@ -76,14 +79,14 @@ def _row(standing: Standing, is_baseline: bool) -> list[str]:
     ]
 
 
-def _crossing(comparison: Standings, standing: Standing) -> str:
+def _crossing(comparison: "Comparison", standing: "Standing") -> str:
     names = standing.recipe, comparison.baseline
     winner, loser = names if standing.leads_after_crossing else names[::-1]
     budget = float(f"{standing.crossing_flops:.2g}")
     return f"The curves cross: {winner} overtakes {loser} near {compute(budget)} FLOPs."
 
 
-def _next_runs(comparison: Standings) -> Summary:
+def _next_runs(comparison: "Comparison") -> Summary:
     rows = [
         (
             " and ".join(run.recipes),

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from fitting.laws.law_fit import LawFit
 from fitting.stats.arrays import Floats
-from fitting.stats.solver import Status
+from fitting.stats.gauss_newton import Status
+from fitting.stats.outliers import noise_limit
 from fitting.tables.runs import count_distinct
 from foretrain.io.errors import listing
 
@@ -19,7 +20,7 @@ def outliers(residuals: Floats) -> NDArray[np.intp]:
     """Runs that miss by over 3% and by over 6 robust deviations, the worst first."""
     miss = np.abs(residuals)
     order = np.argsort(-miss)
-    return order[miss[order] > max(0.03, 6 * 1.4826 * np.median(miss))]
+    return order[miss[order] > max(0.03, noise_limit(miss))]
 
 
 def _misfit(fit: LawFit) -> Iterator[str]:
@@ -44,8 +45,7 @@ def _misfit(fit: LawFit) -> Iterator[str]:
 
 def _sweep(fit: LawFit) -> Iterator[str]:
     runs = fit.runs
-    unique = runs.tokens if runs.unique_tokens is None else runs.unique_tokens
-    cell = np.unique([runs.params, runs.tokens, unique], axis=1, return_inverse=True)[1].ravel()
+    cell = np.unique(runs.design, axis=0, return_inverse=True)[1].ravel()
     best, worst = np.full(cell.max() + 1, np.inf), np.zeros(cell.max() + 1)
     np.minimum.at(best, cell, runs.loss)
     np.maximum.at(worst, cell, runs.loss)
@@ -86,7 +86,7 @@ def _design(fit: LawFit) -> Iterator[str]:
 def _bounds(fit: LawFit) -> Iterator[str]:
     problem = fit.problem
     if not fit.floor_resolved:
-        limit = "Use resamples to get an upper limit."
+        limit = "A fit with resamples gives an upper limit."
         if fit.floor_limit is not None:
             limit = f"It is at most {fit.floor_limit:.3g} ({(1 + fit.level) / 2:.0%} upper limit)."
         yield f"The floor E is not resolved: the runs also fit with E on its bound of zero. {limit}"

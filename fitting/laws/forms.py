@@ -5,15 +5,17 @@ the pivot: the size and the amount of data at which a built-in law's amplitudes 
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import os
+import runpy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fitting.stats.arrays import Array, Floats
+from fitting.tables.runs import UNIQUE_TOKENS, Variables
 from foretrain.io.errors import InputError, suggest
+from foretrain.io.numbers import as_number, parse_number
 
 
 class Coefficients(Mapping[str, float]):
@@ -48,16 +50,21 @@ class Law:
 
         law = Law(coupled, A=(1, 1e9), B=(1, 1e9), E=(0, 5), alpha=(0, 2), beta=(0, 2), k=(0.1, 2))
 
-    The function returns the loss and must broadcast. If it has an argument `unique_tokens`, it
-    receives that column. The ranges are bounds, and starts are drawn from them. A positive range
-    of a factor 100 or more is searched on a logarithmic scale.
+    The function returns the loss and must broadcast. An argument `unique_tokens`, and any after a
+    `*` that has no range, is a variable: it receives the table's column of that name. The ranges
+    are bounds, and starts are drawn from them. A positive range of a factor 100 or more is searched
+    on a logarithmic scale.
     """
 
     def __init__(self, function: Callable[..., Array], /, **ranges: tuple[float, float]) -> None:
         self.name = self.formula = getattr(function, "__name__", "custom")
         arguments = inspect.signature(function).parameters
-        self.uses_unique_tokens = "unique_tokens" in arguments
-        wanted = [name for name in list(arguments)[2:] if name != "unique_tokens"]
+        self.variables = tuple(
+            name
+            for name, each in arguments.items()
+            if name == UNIQUE_TOKENS or (each.kind == each.KEYWORD_ONLY and name not in ranges)
+        )
+        wanted = [name for name in list(arguments)[2:] if name not in self.variables]
         if not wanted or set(wanted) != set(ranges):
             raise InputError(
                 f"The law {self.name} has the coefficients ({', '.join(wanted)}) after params and "
@@ -70,17 +77,36 @@ class Law:
         self.ranges = {name: ranges[name] for name in wanted}
         self._logarithmic = {name for name, (low, high) in ranges.items() if 0 < 100 * low <= high}
 
-    def loss(self, x: Array, pivot: Array, size: Array, data: Array, unique: Array) -> Array:
-        """The loss at the logarithms `size`, `data` and `unique`. `x[i]` broadcasts with them."""
-        xp = x.__array_namespace__()
-        values = self._from_solver(x)
-        if self.uses_unique_tokens:
-            values["unique_tokens"] = xp.exp(unique)
-        with jax.enable_x64(True):
-            return xp.asarray(self._function(xp.exp(size), xp.exp(data), **values))
+    @property
+    def uses_unique_tokens(self) -> bool:
+        return UNIQUE_TOKENS in self.variables
 
-    def residuals(self, x: jax.Array, log_loss: jax.Array, **inputs: jax.Array) -> jax.Array:
-        return jnp.log(self.loss(x, **inputs)) - log_loss
+    def loss(
+        self,
+        x: Array,
+        pivot: Array,
+        size: Array,
+        data: Array,
+        unique: Array = None,
+        variables: Array = (),
+    ) -> Array:
+        """The loss at the logarithms `size` and `data`. `x[i]` broadcasts with them.
+
+        `variables` are the values of the law's own, in order. Or `unique` is ln(unique tokens).
+        """
+        if unique is not None and self.uses_unique_tokens:
+            variables = [x.__array_namespace__().exp(unique)]
+        return self._loss(x, pivot, size, data, dict(zip(self.variables, variables, strict=True)))
+
+    def _loss(self, x: Array, pivot: Array, size: Array, data: Array, given: Variables) -> Array:
+        import jax  # The user's function may call it.
+
+        xp, values = x.__array_namespace__(), self._from_solver(x)
+        with jax.enable_x64(True):
+            return xp.asarray(self._function(xp.exp(size), xp.exp(data), **values, **given))
+
+    def residuals(self, x: Array, log_loss: Array, **inputs: Array) -> Array:
+        return x.__array_namespace__().log(self.loss(x, **inputs)) - log_loss
 
     def values(self, x: Floats, pivot: Floats) -> dict[str, Floats]:
         """The coefficients by name."""
@@ -116,12 +142,21 @@ class Law:
         ).T
         return lower, upper
 
-    def starts(self, typical_loss: float, centre: Floats, pins: Mapping[str, float]) -> Floats:
-        """(starts, coefficients), the same on every call."""
+    def starts(
+        self, typical_loss: float, centre: Floats, pins: Mapping[str, float], variables: Array = ()
+    ) -> Floats:
+        """(starts, coefficients), the same on every call. `variables` are typical values too."""
         lower, upper = self.bounds(pins)
         drawn = np.random.default_rng(0).uniform(lower, upper, (2048, len(lower)))
         with np.errstate(all="ignore"):
-            at_centre = self.loss(drawn.T, centre, centre[0], centre[1], centre[1])
+            at_centre = self.loss(
+                drawn.T,
+                centre,
+                centre[0],
+                centre[1],
+                None if len(variables) else centre[1],
+                variables,
+            )
             miss = np.abs(np.log(at_centre / typical_loss))
         return drawn[np.argsort(np.broadcast_to(miss, len(drawn)))[:48]]
 
@@ -141,7 +176,7 @@ class _Additive(Law):
     """
 
     def __init__(self, name: str, formula: str, *, tied: bool = False, repeats: bool = False):
-        self.name, self.formula, self.uses_unique_tokens = name, formula, repeats
+        self.name, self.formula, self.variables = name, formula, (UNIQUE_TOKENS,) * repeats
         self._tied = tied
         self.ranges = {"A": (1e-30, 1e30), "B": (1e-30, 1e30), "E": (0, np.inf), "alpha": (0, 3)}
         if not tied:
@@ -152,7 +187,7 @@ class _Additive(Law):
             self.ranges |= {"R_D": (0.01, 1e4), "R_N": (0.01, 1e4)}
         self._logarithmic = {"A", "B", "R_D", "R_N"}
 
-    def loss(self, x: Array, pivot: Array, size: Array, data: Array, unique: Array) -> Array:
+    def _loss(self, x: Array, pivot: Array, size: Array, data: Array, given: Variables) -> Array:
         xp = x.__array_namespace__()
         a, b, floor, alpha, beta = x[0], x[1], x[2], x[3], x[3 if self._tied else 4]
         size, data = size - pivot[0], data - pivot[1]
@@ -163,7 +198,7 @@ class _Additive(Law):
                 repeats = xp.expm1(xp.minimum(total - fresh, 100))
                 return fresh + xp.log1p(-patience * xp.expm1(-repeats / patience))
 
-            unique = xp.minimum(unique - pivot[1], data)
+            unique = xp.minimum(xp.log(given[UNIQUE_TOKENS]) - pivot[1], data)
             best_size = (a - b + xp.log(alpha / beta) + beta * unique) / alpha
             size = effective(size, xp.minimum(size, best_size), x[6])
             data = effective(data, unique, x[5])
@@ -198,7 +233,9 @@ class _Additive(Law):
                 raise InputError("The tied law has one exponent. Pin alpha or beta, not both.")
         return super().pins(pins)
 
-    def starts(self, typical_loss: float, centre: Floats, pins: Mapping[str, float]) -> Floats:
+    def starts(
+        self, typical_loss: float, centre: Floats, pins: Mapping[str, float], variables: Array = ()
+    ) -> Floats:
         """Splits the typical loss among the three terms in several ways, the plainest first."""
         count = 48 if self.uses_unique_tokens else 16
         random = np.random.default_rng(0)
@@ -229,11 +266,39 @@ LAWS: dict[str, Law] = {
 }
 
 
-def find_law(law: str | Law) -> Law:
+def find_law(law: str | os.PathLike[str] | Law) -> Law:
+    """By its name, or from a Python file that the user names."""
     if isinstance(law, Law):
         return law
-    if not isinstance(law, str):
+    if not isinstance(law, str | os.PathLike):
         raise InputError("Wrap your function as fitting.Law(function, name=(low, high), …).")
-    if law.lower() not in LAWS:
-        raise InputError(f"There is no law {law!r}. {suggest(law, LAWS)}")
-    return LAWS[law.lower()]
+    if (name := os.fspath(law)).endswith(".py"):
+        return _run_file(name)
+    if name.lower() not in LAWS:
+        raise InputError(f"There is no law {name!r}. {suggest(name, LAWS)}")
+    return LAWS[name.lower()]
+
+
+def _run_file(path: str) -> Law:
+    try:
+        law = runpy.run_path(path).get("law")
+    except OSError as error:
+        raise InputError(f"Cannot run {path}: {error}. Check the path.") from error
+    except Exception as error:
+        raise InputError(f"{path} failed with {error!r}. Correct it.") from error
+    if not isinstance(law, Law):
+        raise InputError(f"{path} defines no law. Add: law = fitting.Law(function, A=(1, 1e6), …).")
+    return law
+
+
+def read_pins(given: Mapping[str, float | str] | str | Sequence[str]) -> dict[str, float]:
+    """From a mapping, or from texts such as "E=0"."""
+    if isinstance(given, Mapping):
+        return {name: as_number(value, f"--pin {name}") for name, value in given.items()}
+    pins = {}
+    for text in [given] if isinstance(given, str) else given:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or name in pins:
+            raise InputError(f"--pin {text}: give each coefficient once, like --pin E=1.7.")
+        pins[name] = parse_number(value, f"--pin {name}")
+    return pins

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fitting.stats.arrays import Floats
+from fitting.tables.runs import Variables
 
 _GRID = np.linspace(0, 1, 41)
 
@@ -30,10 +31,10 @@ def crossing(
 class Frontier:
     """Training costs `factor` x params x tokens. A budget also pays for `serve_tokens`."""
 
-    surface: Callable[..., Floats]  # The loss of params, tokens and unique tokens.
+    surface: Callable[..., Floats]  # The loss of params, tokens and variables.
     factor: float
     max_tokens: float = np.inf
-    unique_tokens: float | None = None
+    variables: Variables = dataclasses.field(default_factory=dict)
     min_params: float = 1
     max_params: float = np.inf
     tokens_per_param: float | None = None
@@ -42,15 +43,11 @@ class Frontier:
     @property
     def free(self) -> "Frontier":
         """With no constraint, and nothing to serve."""
-        return Frontier(self.surface, self.factor, unique_tokens=self.unique_tokens)
+        return Frontier(self.surface, self.factor, variables=self.variables)
 
     @property
     def is_constrained(self) -> bool:
         return vars(self) != vars(self.free)
-
-    @property
-    def limits_data(self) -> bool:
-        return self.max_tokens < np.inf or self.unique_tokens is not None
 
     def serving(self, params: float) -> float:
         return self.factor * params * self._serving_as_tokens
@@ -67,7 +64,7 @@ class Frontier:
         return np.clip(tokens, 1e-3, self.max_tokens)
 
     def loss(self, flops: ArrayLike, params: ArrayLike) -> Floats:
-        return self.surface(params, self.tokens(flops, params), self.unique_tokens)
+        return self.surface(params, self.tokens(flops, params), self.variables)
 
     def size_limits(self, flops: ArrayLike) -> tuple[Floats, Floats]:
         """The sizes that can spend the budget: at least one parameter and one datum.

@@ -12,8 +12,10 @@ from fitting.laws.frontier import Frontier
 from fitting.laws.isoflops import IsoFlops, fit_isoflops
 from fitting.laws.problem import Problem
 from fitting.stats.arrays import Floats
-from fitting.stats.solver import Solution, Status
-from fitting.tables.runs import Runs, positive
+from fitting.stats.gauss_newton import Status
+from fitting.stats.intervals import of_draws
+from fitting.stats.solver import Solution
+from fitting.tables.runs import UNIQUE_TOKENS, Runs, Variables, check_variables, positive
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -83,9 +85,8 @@ class LawFit:
         if count and not self.floor_resolved and self.resampling == "bootstrap":
             floorless = dataclasses.replace(self.problem, pins={**self.problem.pins, "E": 0.0})
             groups.append(self._of(floorless, count, "bootstrap", 0, self.level).samples)
-        shares = [(1 - self.level) / 2, (1 + self.level) / 2]
         names = self.samples if count else {}
-        ends = {name: np.array([np.quantile(g[name], shares) for g in groups]) for name in names}
+        ends = {n: np.array([of_draws(g[n], self.level) for g in groups]) for n in names}
         return {name: (float(both.min()), float(both.max())) for name, both in ends.items()}
 
     @property
@@ -95,7 +96,7 @@ class LawFit:
             return True
         lowest = self.law["E"]
         if len(self.refits.x):
-            lowest = min(lowest, float(np.quantile(self.samples["E"], (1 - self.level) / 2)))
+            lowest = min(lowest, float(of_draws(self.samples["E"], self.level)[0]))
         return lowest > 1e-6 * float(self.runs.loss.min())
 
     @property
@@ -121,14 +122,26 @@ class LawFit:
         return fit_isoflops(self.runs)
 
     def loss(
-        self, params: ArrayLike, tokens: ArrayLike, unique_tokens: ArrayLike | None = None
+        self,
+        params: ArrayLike,
+        tokens: ArrayLike,
+        unique_tokens: ArrayLike | None = None,
+        *,
+        variables: Variables | None = None,
     ) -> Any:
         """The law's value alone, for arguments that broadcast. `predict` may differ."""
-        unique = None if unique_tokens is None else positive("unique_tokens", unique_tokens)
+        given = check_variables({UNIQUE_TOKENS: unique_tokens, **(variables or {})})
         size, data = positive("params", params), positive("tokens", tokens)
-        return np.array(self.problem.loss(self.x, size, data, unique))[()]
+        return np.array(self.problem.loss(self.x, size, data, given))[()]
 
     def optimal_params(self, flops: ArrayLike) -> Any:
         """The law's best size at each budget: its efficient frontier. `plan` may differ."""
-        frontier = Frontier(functools.partial(self.problem.loss, self.x), self.runs.flops_factor)
+        surface = functools.partial(self.problem.loss, self.x)
+        frontier = Frontier(surface, self.runs.flops_factor, variables=self.typical_variables)
         return frontier.params(positive("flops", flops))[()]
+
+    @property
+    def typical_variables(self) -> dict[str, float]:
+        """Where a figure over N and D holds the law's variables: their medians, with fresh data."""
+        names = set(self.problem.law.variables) - {UNIQUE_TOKENS}
+        return {name: float(np.median(self.runs.variables[name])) for name in names}

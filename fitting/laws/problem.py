@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fitting.laws.forms import Law
+from fitting.laws.forms import LAWS, Law
 from fitting.stats.arrays import Floats
-from fitting.stats.solver import Solution, Status, solve
-from fitting.tables.runs import Runs
+from fitting.stats.gauss_newton import Status
+from fitting.stats.solver import Solution, solve, solve_without_jax
+from fitting.tables.runs import UNIQUE_TOKENS, Runs, as_variables
 from foretrain.io.errors import InputError, suggest
 
 MAX_RESAMPLES = 1_000_000
@@ -20,10 +21,12 @@ _SUBSAMPLE_SHARE = 0.8
 _BLOCK_ELEMENTS = 2**21
 # A refit only feeds a quantile, so it may stop a step sooner than the fit.
 _FIT_TOLERANCE, _REFIT_TOLERANCE = 1e-12, 1e-8
+_MOST_ITERATIONS = 500
 # On tables this small a refit can have a second optimum, which a warm start misses.
 _SMALL_TABLE = 64
 # Its optimum may also lie at the end of a long, flat valley, where each step gains next to nothing.
 _SMALL_TABLE_TOLERANCE = 1e-5
+_MOST_RUNS_WITHOUT_JAX = 1000  # Beyond it, compiled code makes up for importing JAX.
 
 
 def padded_length(rows: int) -> int:
@@ -78,10 +81,11 @@ class Problem:
                 f"{runs.source}: {len(runs)} runs{dropped} cannot fix the law's {self.free} free "
                 "coefficients. Add runs, or hold coefficients with --pin."
             )
-        if self.law.uses_unique_tokens and runs.unique_tokens is None:
+        for name in set(self.law.variables) - runs.variables.keys():
+            option = "--unique-tokens-column" if name == UNIQUE_TOKENS else "read_runs(variables=…)"
             raise InputError(
-                f"{runs.source}: the {self.law.name} law needs each run's unique tokens. Add a "
-                "column unique_tokens, or name it with --unique-tokens-column."
+                f"{runs.source}: the {self.law.name} law needs each run's "
+                f"{name.replace('_', ' ')}. Add a column {name}, or name it with {option}."
             )
 
     @property
@@ -99,44 +103,59 @@ class Problem:
 
     @functools.cached_property
     def starts(self) -> Floats:
-        return self.law.starts(float(np.median(self.runs.loss)), self.centre, self.pins)
+        typical = np.median(self._inputs["variables"], axis=1)
+        return self.law.starts(float(np.median(self.runs.loss)), self.centre, self.pins, typical)
+
+    @functools.cached_property
+    def _inputs(self) -> dict[str, Floats]:
+        """The law's, with ln(loss) beside them."""
+        runs = self.runs
+        variables = np.reshape(self._variables(runs.tokens, runs.variables), (-1, len(runs)))
+        size, data, log_loss = np.log([runs.params, runs.tokens, runs.loss])
+        return {"size": size, "data": data, "variables": variables, "log_loss": log_loss}
+
+    def _variables(self, tokens: ArrayLike, variables: Any) -> list[Any]:
+        """Those that the law takes. Data is fresh unless its unique tokens are fewer."""
+        given = as_variables(variables)
+        given[UNIQUE_TOKENS] = np.minimum(given.get(UNIQUE_TOKENS, np.inf), tokens)
+        for name in set(self.law.variables) - given.keys():
+            raise InputError(
+                f"The {self.law.name} law needs the new run's {name}. Add that column to an --at "
+                f"table, or in Python give variables={{{name!r}: …}}."
+            )
+        return [given[name] for name in self.law.variables]
 
     def loss(
-        self, x: Floats, params: ArrayLike, tokens: ArrayLike, unique: ArrayLike | None = None
+        self, x: Floats, params: ArrayLike, tokens: ArrayLike, variables: Any = None
     ) -> Floats:
         """The law's loss. `x` is (coefficients, …), and the rest of its axes broadcast."""
-        unique = tokens if unique is None else np.minimum(unique, tokens)
         with np.errstate(all="ignore"):
             size, data = np.broadcast_arrays(np.log(params), np.log(tokens))
-            loss = self.law.loss(x, self.pivot, size, data, np.log(unique))
+            loss = self.law.loss(
+                x, self.pivot, size, data, None, self._variables(tokens, variables)
+            )
         return np.broadcast_to(loss, np.broadcast_shapes(np.shape(loss), size.shape))
 
     def residuals(self, x: Floats) -> Floats:
         """ln(predicted / observed) for each run."""
         runs = self.runs
-        return np.log(self.loss(x, runs.params, runs.tokens, runs.unique_tokens) / runs.loss)
+        return np.log(self.loss(x, runs.params, runs.tokens, runs.variables) / runs.loss)
 
     def solve(
         self,
         weights: NDArray[Any],
         starts: Floats,
         tolerance: float = _FIT_TOLERANCE,
-        max_iterations: int = 500,
+        max_iterations: int = _MOST_ITERATIONS,
     ) -> Solution:
         """The best of `starts` (starts, coefficients) for each row of `weights` (fits, runs)."""
-        runs, padding = self.runs, self.length - len(self.runs)
-        columns = {
-            "size": runs.params,
-            "data": runs.tokens,
-            "unique": runs.tokens if runs.unique_tokens is None else runs.unique_tokens,
-            "log_loss": runs.loss,
-        }
-        shared = {name: np.pad(np.log(v), (0, padding), "edge") for name, v in columns.items()}
+        padded = np.minimum(np.arange(self.length), len(self.runs) - 1)
+        shared = {name: values[..., padded] for name, values in self._inputs.items()}
         lower, upper = self.law.bounds(self.pins)
         return solve(
             self.law.residuals,
             np.broadcast_to(starts, (len(weights), *starts.shape)),
-            weights=np.pad(weights, ((0, 0), (0, padding))),
+            weights=np.pad(weights, ((0, 0), (0, self.length - len(self.runs)))),
             shared={**shared, "pivot": self.pivot},
             lower=lower,
             upper=upper,
@@ -147,7 +166,17 @@ class Problem:
         )
 
     def best(self) -> Solution:
-        solution = self.solve(np.ones((1, len(self.runs))), self.starts)
+        """The default fit needs no JAX, which takes longer to import than to predict."""
+        is_default = self.law is LAWS["chinchilla"] and self.objective == "huber"
+        if is_default and len(self.runs) <= _MOST_RUNS_WITHOUT_JAX:
+            residuals = functools.partial(self.law.residuals, pivot=self.pivot, **self._inputs)
+            lower, upper = self.law.bounds(self.pins)
+            limits = {"tolerance": _FIT_TOLERANCE, "max_iterations": _MOST_ITERATIONS}
+            solution = solve_without_jax(
+                residuals, self.starts, self.delta, lower=lower, upper=upper, **limits
+            )
+        else:
+            solution = self.solve(np.ones((1, len(self.runs))), self.starts)
         if solution.status[0] == Status.NOT_FINITE:
             raise InputError(
                 f"{self.runs.source}: the law {self.law.name} gives no positive, finite loss for "
@@ -162,7 +191,7 @@ class Problem:
         tolerance = _SMALL_TABLE_TOLERANCE if small else _REFIT_TOLERANCE
         # A resample with no more runs than coefficients has no one optimum to converge to, and
         # most resamples of a tiny table are such.
-        iterations = 80 if len(self.runs) < 2 * self.free else 500
+        iterations = 80 if len(self.runs) < 2 * self.free else _MOST_ITERATIONS
         solution = self.solve(weights, starts[: 1 + small], tolerance, iterations)
         failed = np.flatnonzero(solution.status != Status.CONVERGED)
         failed = failed[np.count_nonzero(weights[failed], axis=1) > self.free]
@@ -173,10 +202,12 @@ class Problem:
 
     def resample(self, x: Floats, count: int, resampling: str, seed: int) -> Solution:
         """Refits on resampled runs. Their weights are drawn a block at a time, to bound memory."""
+        if not count:
+            return Solution(np.empty((0, len(x))), np.empty(0), *np.empty((2, 0), np.int32))
         random, rows = np.random.default_rng(seed), len(self.runs)
         block = max(1, _BLOCK_ELEMENTS // self.length)
         parts = [
             self.refit(x, resample_weights(random, resampling, min(block, count - first), rows))
-            for first in range(0, max(count, 1), block)
+            for first in range(0, count, block)
         ]
         return Solution(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))

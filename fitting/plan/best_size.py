@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from fitting.laws.frontier import Frontier
 from fitting.predict.calibration import Calibration
 from fitting.predict.posterior import Posterior
-from fitting.stats import student
+from fitting.stats import intervals
 from fitting.stats.arrays import Floats
 
 _FURTHEST, _STEPS = 100, 80  # Sizes are compared up to this factor either way.
-_MOST_DOUBT = 6  # The widest factor from the smallest likely best size to the largest.
+_WIDEST = 6  # The widest factor from the smallest likely best size to the largest.
 _LEAST_SPREAD = 1.2  # Of tokens per parameter: a deviation below this factor is a single ratio.
 
 Range = tuple[float, float]
@@ -36,21 +36,24 @@ def size_ranges(
     """Where the best size lies at `level`, and the sizes that may be no worse than `params`."""
     spread = params * np.geomspace(1 / _FURTHEST, _FURTHEST, 2 * _STEPS + 1)
     sizes = np.clip(spread, *frontier.size_limits(flops))
-    tokens, unique = frontier.tokens(flops, sizes), frontier.unique_tokens
+    tokens = frontier.tokens(flops, sizes)
     with np.errstate(all="ignore"):
-        heights = np.log(frontier.loss(flops, sizes))
-    covariance, _ = predictor.covariance(sizes, tokens, unique)
+        log_losses = np.log(frontier.loss(flops, sizes))
+    covariance, _ = predictor.covariance(sizes, tokens, frontier.variables)
     others = np.delete(np.arange(len(sizes)), _STEPS)
 
-    def no_worse_than(rivals: NDArray[np.intp] | int) -> Range:
-        variance = covariance[others, others] + covariance[rivals, rivals]
-        doubt = np.sqrt(np.maximum(variance - 2 * covariance[others, rivals], 0))
-        return _span(sizes, heights[others] - heights[rivals] <= student.half_width(level) * doubt)
+    def no_worse_than(compared: NDArray[np.intp] | int) -> Range:
+        variance = covariance[others, others] + covariance[compared, compared]
+        deviation = np.sqrt(np.maximum(variance - 2 * covariance[others, compared], 0))
+        return _span(
+            sizes,
+            log_losses[others] - log_losses[compared] <= intervals.half_width(level) * deviation,
+        )
 
     if isinstance(predictor, Calibration):
         refits = functools.partial(predictor.problem.loss, predictor.refits.T[..., None])
         best = dataclasses.replace(frontier, surface=refits).params(flops)
-        low, high = np.quantile(best, [(1 - level) / 2, (1 + level) / 2]).tolist()
+        low, high = intervals.of_draws(best, level).tolist()
         return (low, high), no_worse_than(_STEPS)
     # The best size may lie as far out as the loss may still be falling.
     return no_worse_than(others + np.sign(_STEPS - others)), no_worse_than(_STEPS)
@@ -79,7 +82,7 @@ def size_warnings(
     )
     if np.log(seen).std() < np.log(_LEAST_SPREAD):
         reason = f"its runs all have about {np.median(seen):.3g} tokens per parameter"
-    elif best[1] > _MOST_DOUBT * best[0]:
+    elif best[1] > _WIDEST * best[0]:
         reason = f"it may be anywhere from {best[0]:.2g} to {best[1]:.2g} parameters"
     elif not seen.min() <= planned <= seen.max():
         reason = (

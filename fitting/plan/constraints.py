@@ -1,8 +1,31 @@
-"""What a plan's constraints cost, against the free optimum."""
+"""A plan's constraints, and what they cost against the free optimum."""
 
 import dataclasses
+from typing import Any
 
 from fitting.laws.frontier import Frontier, crossing
+from fitting.tables.runs import positive
+from foretrain.io import InputError
+from foretrain.io.numbers import as_number
+
+
+def constrained(free: Frontier, limits: dict[str, Any]) -> Frontier:
+    """`limits` are the frontier's fields, or None. `params` fixes the size."""
+    limits = limits | {"serve_tokens": as_number(limits["serve_tokens"], "serve_tokens") or None}
+    given: dict[str, Any] = {
+        name: float(positive(name, value)) for name, value in limits.items() if value is not None
+    }
+    for name in ("max_tokens", "params", "max_params"):
+        if given.get(name, 1) < 1:
+            raise InputError(f"{name} is {given[name]:g}. Give a count, such as 2e9.")
+    if "params" in given:
+        if given.keys() & {"max_params", "tokens_per_param"}:
+            raise InputError(
+                "--params fixes the size, and the goal then fixes the data. Leave out "
+                "--max-params and --tokens-per-param."
+            )
+        given["min_params"] = given["max_params"] = given.pop("params")
+    return dataclasses.replace(free, **given)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +53,7 @@ class Constraints:
     @classmethod
     def of(cls, frontier: Frontier, params: float, tokens: float) -> "Constraints":
         free, flops = frontier.free, frontier.factor * params * tokens
-        loss = float(frontier.surface(params, tokens, frontier.unique_tokens))
+        loss = float(frontier.surface(params, tokens, frontier.variables))
         best = float(free.params(flops))
         best_loss = min(float(free.loss(flops, best)), loss)
         enough = (

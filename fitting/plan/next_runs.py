@@ -58,7 +58,7 @@ def suggest_runs(
     shifts = np.array([1, 1.1, 1 / 1.1])
     answers = np.pad([[1, 0, 0], [0, 1, -1]], ((0, 0), (count, 0)))
     covariance, noise = predictor.covariance(
-        np.append(sizes, params * shifts), np.append(data, tokens / shifts), frontier.unique_tokens
+        np.append(sizes, params * shifts), np.append(data, tokens / shifts), frontier.variables
     )
     if not covariance.any():  # Every coefficient is pinned.
         return ()

@@ -16,11 +16,12 @@ from fitting.predict.links import MetricPrediction
 from fitting.predict.prediction import Basis, Prediction, predict
 from fitting.predict.trust import TrackRecord
 from fitting.stats.arrays import Floats
-from fitting.tables.runs import positive
+from fitting.stats.threads import one_thread
+from fitting.tables.runs import UNIQUE_TOKENS, positive
 from fitting.tune.tuning import Tuning
 from foretrain.io import InputError
 from foretrain.io.accelerators import check_utilisation, find_accelerator
-from foretrain.io.numbers import parse_number, readings
+from foretrain.io.numbers import as_number, parse_number, readings
 
 _TOLERANCE = 0.01
 # A goal that needs more than this many times the largest run's compute is out of reach.
@@ -112,9 +113,7 @@ class Hardware:
 def _on_frontier(basis: Basis, frontier: Frontier, flops: Any, level: float) -> Prediction:
     params = frontier.params(flops)
     # The distance is counted in the table's own FLOPs, even if the plan counts them otherwise.
-    return predict(
-        basis, params, frontier.tokens(flops, params), None, frontier.unique_tokens, level
-    )
+    return predict(basis, params, frontier.tokens(flops, params), None, frontier.variables, level)
 
 
 def _training(frontier: Frontier, budget: float) -> float:
@@ -135,14 +134,15 @@ def _budgets_for(
     return flops, low, crossing(lambda budgets: outcomes(budgets)[2] <= goal, flops, most)
 
 
+@one_thread()
 def plan(
     basis: Basis,
     frontier: Frontier,
     hardware: Hardware,
-    goals: dict[str, float | None],
+    goals: dict[str, Any],
     level: float,
 ) -> Plan:
-    given = {name: value for name, value in goals.items() if value is not None}
+    given = {name: as_number(value, name) for name, value in goals.items() if value is not None}
     if len(given) != 1:
         raise InputError(
             "Give exactly one goal: a budget as --flops or --hours, a wanted --loss, or a --metric "
@@ -193,7 +193,8 @@ def plan(
         if budgets is None:
             best = sign * outcomes(np.array([most]))[0, 0]
             capped = " and these constraints" * frontier.is_constrained
-            capped = " and this much data" if frontier.limits_data else capped
+            if frontier.max_tokens < np.inf or UNIQUE_TOKENS in frontier.variables:
+                capped = " and this much data"
             name = watched.links[0].column if watched.links else "loss"
             reason = (
                 f"A value of {goal:g} for {name} is out of reach. With {_FURTHEST:.0e} times "

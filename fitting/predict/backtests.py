@@ -1,25 +1,25 @@
 """What a user would have predicted from each smaller part of the table, and what happened."""
 
 import dataclasses
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fitting.laws.law_fit import LawFit
 from fitting.predict.prediction import Prediction
 from fitting.stats.arrays import Floats
 from fitting.tables.runs import Runs
 
-AnyFit = TypeVar("AnyFit", bound=LawFit)
+if TYPE_CHECKING:
+    from fitting.fits import Fit
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Backtest(Generic[AnyFit]):
+class Backtest:
     """A fit of the runs up to 1 / `reach` of the largest compute, which never saw `held_out`."""
 
     reach: float
-    fit: AnyFit
+    fit: "Fit"
     held_out: Runs
     prediction: Prediction
 

@@ -1,17 +1,19 @@
 """The predictor of a named law, whose interval is learnt from back-tests within the table.
 
 Resampling shows how far noise moves the curve, but cannot see that the formula is wrong. Refitting
-on the cheaper runs and predicting the dearer ones can.
+on the cheaper runs and predicting the larger ones can.
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from fitting.laws.problem import Problem
+from fitting.stats import intervals
 from fitting.stats.arrays import Floats
-from fitting.tables.runs import Runs, count_distinct
+from fitting.tables.runs import Runs, as_variables, count_distinct, decades_beyond
 
 # Both were set for a coverage of 80% on seven published sources. On others it is far lower.
 # A part of a table predicts worse than the whole, so its errors are scaled down.
@@ -20,21 +22,12 @@ ERROR_FACTOR = 0.75
 DEFAULT_ERROR = 0.04
 
 LEVEL = 0.8
-_NORMAL_HALF_WIDTH = 1.2816
 _REACHES = (3, 10, 30, 100, 300, 1000)
 _BACKTESTS = 3
 _MIN_RUNS, _MIN_SIZES, _MIN_ERRORS = 8, 3, 3
 _REFITS = 200
 _BLOCK = 2048
 _STEP = 1e-5
-
-
-def decades_beyond(runs: Runs, params: Floats, tokens: Floats, flops: Floats) -> Floats:
-    """Powers of ten from the runs to a target, along whichever quantity is furthest outside."""
-    ratio = np.maximum(flops / runs.flops.max(), 1)
-    for target, seen in ((params, runs.params), (tokens, runs.tokens)):
-        ratio = np.maximum(ratio, np.maximum(target / seen.max(), seen.min() / target))
-    return np.log10(ratio)
 
 
 def growth(decades: Floats) -> Floats:
@@ -47,7 +40,7 @@ def level_factor(level: float) -> float:
 
 
 def smaller_parts(problem: Problem) -> dict[float, NDArray[np.bool_]]:
-    """For each reach, the runs that are that many times cheaper than the dearest, if enough are."""
+    """For each reach, the runs that are that many times cheaper than the largest, if enough are."""
     runs, parts = problem.runs, dict[float, NDArray[np.bool_]]()
     for reach in _REACHES:
         part = runs.flops <= 1.02 * runs.flops.max() / reach  # Budgets are met only roughly.
@@ -78,12 +71,6 @@ def scatter(residuals: Floats, free: int) -> float:
     return float(np.quantile(rest, LEVEL)) if len(rest) else 0.0
 
 
-def half_band(values: Floats) -> Floats:
-    """Half the distance from the 10th to the 90th percentile along the first axis."""
-    low, high = np.quantile(values, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
-    return (high - low) / 2
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Calibration:
     """Widths are in ln(loss). `refits` (resamples, coefficients) are bootstrap fits of its own, so
@@ -109,57 +96,49 @@ class Calibration:
     def runs(self) -> Runs:
         return self.problem.runs
 
-    def loss(self, params: Floats, tokens: Floats, unique: Floats | None = None) -> Floats:
-        return self.problem.loss(self.x, params, tokens, unique)
+    def loss(self, params: Floats, tokens: Floats, variables: Any = None) -> Floats:
+        return self.problem.loss(self.x, params, tokens, variables)
 
     def interval(
-        self, params: Floats, tokens: Floats, unique: Floats, flops: Floats, level: float
+        self, params: Floats, tokens: Floats, variables: Any, flops: Floats, level: float
     ) -> tuple[Floats, Floats]:
         decades = decades_beyond(self.runs, params, tokens, flops)
-        width = self.half_width(decades, self.noise_width(params, tokens, unique))
+        error = DEFAULT_ERROR if self.backtest_error is None else ERROR_FACTOR * self.backtest_error
+        width = np.maximum(error * growth(decades), self._noise_width(params, tokens, variables))
         spread = np.exp(np.minimum(width * level_factor(level), 100))
-        loss = self.loss(params, tokens, unique)
+        loss = self.loss(params, tokens, variables)
         return loss / spread, loss * spread
 
-    def covariance(
-        self, params: Floats, tokens: Floats, unique: float | None
-    ) -> tuple[Floats, Floats]:
+    def covariance(self, params: Floats, tokens: Floats, variables: Any) -> tuple[Floats, Floats]:
         """That of the law linearised about the fit, which counts only noise."""
-        runs, noise = self.runs, max(self.scatter / _NORMAL_HALF_WIDTH, 1e-6) ** 2
-        known = self._gradients(runs.params, runs.tokens, runs.unique_tokens)
+        runs, noise = self.runs, max(self.scatter / intervals.NORMAL_80, 1e-6) ** 2
+        known = self._gradients(runs.params, runs.tokens, runs.variables)
         scale = np.linalg.norm(known, axis=0) + 1e-12
-        known, asked = known / scale, self._gradients(params, tokens, unique) / scale
+        known, asked = known / scale, self._gradients(params, tokens, variables) / scale
         precision = known.T @ known + 1e-10 * np.eye(len(scale))
         return noise * asked @ np.linalg.solve(precision, asked.T), np.full(len(asked), noise)
 
-    def _gradients(self, params: Floats, tokens: Floats, unique: ArrayLike | None) -> Floats:
+    def _gradients(self, params: Floats, tokens: Floats, variables: Any) -> Floats:
         """(runs, free coefficients) of ln(loss), by differences that stay inside the bounds."""
         problem, x = self.problem, self.x
         lower, upper = problem.law.bounds(problem.pins)
         steps = np.diag(_STEP * (1 + np.abs(x)))[lower < upper]
         above, below = np.minimum(x + steps, upper), np.maximum(x - steps, lower)
-        ends = [problem.loss(end.T[..., None], params, tokens, unique) for end in (above, below)]
+        ends = [problem.loss(end.T[..., None], params, tokens, variables) for end in (above, below)]
         with np.errstate(all="ignore"):
             slopes = np.log(ends[0] / ends[1]).T / (above - below).sum(axis=1)
         return np.where(np.isfinite(slopes), slopes, 0)
 
-    def noise_width(self, params: Floats, tokens: Floats, unique: Floats) -> Floats:
+    def _noise_width(self, params: Floats, tokens: Floats, variables: Any) -> Floats:
         """The half-width if the law were exact: the curve's uncertainty and one run's scatter."""
-        flat = np.array([params, tokens, unique]).reshape(3, -1)
-        bands = []
-        for block in np.array_split(flat, 1 + flat.shape[1] // _BLOCK, axis=1):
+        given, bands = as_variables(variables), []
+        flat = np.reshape(
+            np.broadcast_arrays(params, tokens, *given.values()), (2 + len(given), -1)
+        )
+        for size, data, *values in np.array_split(flat, 1 + flat.shape[1] // _BLOCK, axis=1):
+            own = dict(zip(given, values, strict=True))
             with np.errstate(all="ignore"):
-                curves = np.log(self.problem.loss(self.refits.T[..., None], *block))
-            bands.append(half_band(np.nan_to_num(curves, nan=-100, posinf=100, neginf=-100)))
+                curves = np.log(self.problem.loss(self.refits.T[..., None], size, data, own))
+            curves = np.nan_to_num(curves, nan=-100, posinf=100, neginf=-100)
+            bands.append(np.ptp(intervals.of_draws(curves, LEVEL), axis=0) / 2)
         return np.hypot(np.concatenate(bands), self.scatter).reshape(np.shape(params))
-
-    def half_width(
-        self,
-        decades: Floats,
-        noise_width: Floats,
-        factor: float = ERROR_FACTOR,
-        default_error: float = DEFAULT_ERROR,
-    ) -> Floats:
-        """Of the 80% interval."""
-        error = default_error if self.backtest_error is None else factor * self.backtest_error
-        return np.maximum(error * growth(decades), noise_width)

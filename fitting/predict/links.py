@@ -10,8 +10,9 @@ import re
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fitting.stats import student
+from fitting.stats import intervals
 from fitting.stats.arrays import Array, Floats
+from fitting.stats.evidence import Average
 from fitting.tables.runs import Runs, positive
 from foretrain.io import InputError
 
@@ -71,16 +72,16 @@ def _shapes(steepness: Floats, midpoint: Floats, position: Floats) -> Floats:
     return np.where(steepness > 0, (1 + np.tanh(steepness * along / 2)) / 2, straight)
 
 
-def _fit_line(position: Floats, height: Floats) -> tuple[_Curves, float]:
+def _fit_line(position: Floats, response: Floats) -> tuple[_Curves, float]:
     """The line, drawn toward flat, and its slope in standard errors."""
-    along, above = position - position.mean(), height - height.mean()
+    along, above = position - position.mean(), response - response.mean()
     slope = along @ above / (along @ along)
     variance = np.sum((above - slope * along) ** 2) / (len(along) - 2) / (along @ along)
-    clarity = abs(slope) / np.sqrt(variance + 1e-300)
-    gain = slope * (1 - (_FLAT / max(clarity, _FLAT)) ** 2)
+    t_statistic = abs(slope) / np.sqrt(variance + 1e-300)
+    gain = slope * (1 - (_FLAT / max(t_statistic, _FLAT)) ** 2)
     error = np.sqrt(variance + (slope - gain) ** 2)
     columns = np.array([0, 0, position.mean(), gain, error, 1])[:, None]
-    return _Curves(float(height.mean()), *columns), float(clarity)
+    return _Curves(float(response.mean()), *columns), float(t_statistic)
 
 
 def _fit_sigmoids(position: Floats, share: Floats, sign: float) -> _Curves:
@@ -98,12 +99,9 @@ def _fit_sigmoids(position: Floats, share: Floats, sign: float) -> _Curves:
     misses = np.mean((share[:, None] - level - gain * shapes) ** 2, axis=0) + 1e-14
     count = min(len(share), _INDEPENDENT_RUNS) - 2
     gain_error = np.minimum(np.sqrt(misses / spread / count), most / 2)
-    weights = (misses.min() / misses) ** (count / 2) * gain_error
-    kept = weights > 1e-5 * weights.max()
-    columns = np.array(
-        [steepness, midpoint, centre, gain, gain_error, weights / weights[kept].sum()]
-    )
-    return _Curves(level, *columns[:, kept])
+    average = Average.by_evidence(np.log(gain_error) - count / 2 * np.log(misses), 1e-7)
+    columns = [values[average.kept] for values in (steepness, midpoint, centre, gain, gain_error)]
+    return _Curves(level, *[*columns, average.weights])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,17 +124,17 @@ class Link:
     widening: float
 
     def __call__(self, loss: ArrayLike) -> Array:
-        return self._to_metric(self._height(positive("loss", loss)))[()]
+        return self._to_metric(self._response(positive("loss", loss)))[()]
 
     @property
     def rises_with_loss(self) -> bool:
-        heights = _to_height(self.form, self.top, self.values)
-        return bool(np.cov(np.log(self.losses), heights)[0, 1] > 0)
+        responses = _to_response(self.form, self.top, self.values)
+        return bool(np.cov(np.log(self.losses), responses)[0, 1] > 0)
 
     @property
     def warnings(self) -> list[str]:
-        heights = _to_height(self.form, self.top, self.values)
-        explained = 1 - np.var(self._residuals()) / np.var(heights)
+        responses = _to_response(self.form, self.top, self.values)
+        explained = 1 - np.var(self._residuals()) / np.var(responses)
         if explained >= 0.7:
             return []
         return [
@@ -147,27 +145,29 @@ class Link:
     def carry(self, loss: Array, low: Array, high: Array, level: float) -> MetricPrediction:
         """Maps a loss interval through the link, and adds the link's own error in quadrature."""
         centre, variance = self.curves.at(-np.log(loss))
-        ends = np.sort([self._height(low), self._height(high)], axis=0)
-        change = centre - self._height(np.clip(loss, self.losses.min(), self.losses.max()))
+        ends = np.sort([self._response(low), self._response(high)], axis=0)
+        change = centre - self._response(np.clip(loss, self.losses.min(), self.losses.max()))
         scatter = np.sum(self._residuals() ** 2) / (len(self.losses) - 2)
         own = np.sqrt(variance + scatter + (self.widening * change) ** 2)
-        below, above = np.hypot(ends - centre, own * student.half_width(level))
-        heights = (centre, centre - below, centre + above)
-        return MetricPrediction(self.column, *(self._to_metric(height)[()] for height in heights))
+        below, above = np.hypot(ends - centre, own * intervals.half_width(level))
+        responses = (centre, centre - below, centre + above)
+        return MetricPrediction(
+            self.column, *(self._to_metric(response)[()] for response in responses)
+        )
 
-    def _height(self, loss: Array) -> Floats:
+    def _response(self, loss: Array) -> Floats:
         return self.curves.at(-np.log(loss))[0]
 
     def _residuals(self) -> Floats:
-        return self._height(self.losses) - _to_height(self.form, self.top, self.values)
+        return self._response(self.losses) - _to_response(self.form, self.top, self.values)
 
-    def _to_metric(self, height: Floats) -> Floats:
+    def _to_metric(self, response: Floats) -> Floats:
         if self.form == "sigmoid":
-            return np.asarray(self.top * np.clip(height, 0, 1))
-        return np.asarray(np.exp(np.minimum(height, 700)) if self.form == "power" else height)
+            return np.asarray(self.top * np.clip(response, 0, 1))
+        return np.asarray(np.exp(np.minimum(response, 700)) if self.form == "power" else response)
 
 
-def _to_height(form: str, top: float, values: Floats) -> Floats:
+def _to_response(form: str, top: float, values: Floats) -> Floats:
     return np.log(values) if form == "power" else values / top
 
 
@@ -189,13 +189,13 @@ def fit_link(runs: Runs, name: str, widening: float) -> Link:
         form = "sigmoid"
     else:
         form, top = "power" if values.min() > 0 else "line", 1
-    position, height = -np.log(losses), _to_height(form, top, values)
-    curves, clarity = _fit_line(position, height)
-    if form == "sigmoid" and clarity > _STRAIGHT:
+    position, response = -np.log(losses), _to_response(form, top, values)
+    curves, t_statistic = _fit_line(position, response)
+    if form == "sigmoid" and t_statistic > _STRAIGHT:
         sample = np.argsort(position)[:: 1 + len(position) // _MOST_RUNS]
-        curves = _fit_sigmoids(position[sample], height[sample], np.sign(curves.gain[0]))
+        curves = _fit_sigmoids(position[sample], response[sample], np.sign(curves.gain[0]))
     if form == "sigmoid" and len(losses) >= _ENOUGH_RUNS:
-        line = dataclasses.replace(_fit_line(-losses, height)[0], steepness=np.array([-1.0]))
-        straight, curved = (np.std(c.at(position)[0] - height) for c in (line, curves))
+        line = dataclasses.replace(_fit_line(-losses, response)[0], steepness=np.array([-1.0]))
+        straight, curved = (np.std(c.at(position)[0] - response) for c in (line, curves))
         curves = line if straight < _CLEARLY_BETTER * curved else curves
     return Link(column, form, losses, values, top, curves, widening)

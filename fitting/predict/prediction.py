@@ -8,11 +8,19 @@ from numpy.typing import ArrayLike
 
 from fitting.laws.law_fit import LawFit
 from fitting.predict import trust
-from fitting.predict.calibration import DEFAULT_ERROR, Calibration, decades_beyond, smaller_parts
+from fitting.predict.calibration import DEFAULT_ERROR, Calibration, smaller_parts
 from fitting.predict.links import Link, MetricPrediction
 from fitting.predict.posterior import Posterior
 from fitting.stats.arrays import Array
-from fitting.tables.runs import check_level, positive
+from fitting.stats.threads import one_thread
+from fitting.tables.runs import (
+    UNIQUE_TOKENS,
+    Variables,
+    check_level,
+    check_variables,
+    decades_beyond,
+    positive,
+)
 from foretrain.io import InputError
 
 _NUMBERS = ("params", "tokens", "flops", "loss", "low", "high", "reach")
@@ -104,18 +112,21 @@ def _unchecked(basis: Basis) -> list[str]:
     return [] if enough else [f"There are too few runs to back-test, {rests}. {needs}."]
 
 
+@one_thread()
 def predict(
     basis: Basis,
     params: ArrayLike,
     tokens: ArrayLike,
     flops: ArrayLike | None,
-    unique_tokens: ArrayLike | None,
-    level: float,
+    variables: Variables,
+    level: float | str,
 ) -> Prediction:
-    given = {"params": params, "tokens": tokens, "flops": flops, "unique_tokens": unique_tokens}
+    given = {"params": params, "tokens": tokens, "flops": flops}
     arrays: dict[str, Any] = {
         name: positive(name, value) for name, value in given.items() if value is not None
     }
+    level, variables = check_level(level), check_variables(variables)
+    arrays |= variables
     try:
         arrays = dict(zip(arrays, np.broadcast_arrays(*arrays.values()), strict=True))
     except ValueError as error:
@@ -124,15 +135,15 @@ def predict(
     fit, predictor = basis.fit, basis.predictor
     size, data = arrays["params"], arrays["tokens"]
     cost = arrays.get("flops", fit.runs.flops_factor * size * data)
-    unique = arrays.get("unique_tokens", data)
+    variables = {name: arrays[name] for name in variables}
 
-    loss = predictor.loss(size, data, unique)
+    loss = predictor.loss(size, data, variables)
     if not np.all(np.isfinite(loss) & (loss > 0)):
         raise InputError(
             f"The {predictor.name} has no positive, finite loss there. "
             "Ask about runs nearer to the fitted ones."
         )
-    low, high = predictor.interval(size, data, unique, cost, check_level(level))
+    low, high = predictor.interval(size, data, variables, cost, level)
     low, high = np.minimum(low, loss), np.maximum(high, loss)
     reach = 10 ** decades_beyond(predictor.runs, size, data, cost)
 
@@ -141,7 +152,7 @@ def predict(
     warnings += basis.track_record.warnings if basis.track_record else []
     diverged = predictor.diverged if isinstance(predictor, Posterior) else None
     warnings += [] if diverged is None else trust.about_diverged(diverged)
-    if np.any(unique < data) and not fit.problem.law.uses_unique_tokens:
+    if np.any(variables.get(UNIQUE_TOKENS, data) < data) and not fit.problem.law.uses_unique_tokens:
         warnings.append(
             f"The {predictor.name} counts repeated data as fresh. "
             "Use --law data-constrained to account for the unique tokens."
@@ -156,7 +167,7 @@ def predict(
         metric=metrics[0] if metrics else None,
         warnings=warnings + [message for link in basis.links for message in link.warnings],
         predictor=predictor.name,
-        law_loss=fit.loss(size, data, unique),
+        law_loss=fit.loss(size, data, variables=variables),
         metrics=metrics,
         track_record=basis.track_record,
         diverged=() if diverged is None else tuple(diverged.names),

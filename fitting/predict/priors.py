@@ -1,6 +1,6 @@
 """What scaling laws usually look like, before a table's own runs are seen.
 
-`benchmarks/derive_prior.py` writes the constants, `data/prior.json`, from published tables.
+`benchmarks/derive_prior.py` writes the derived constants, `data/prior.json`, from published tables.
 """
 
 import dataclasses
@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fitting.stats.arrays import Array, Floats
+from fitting.stats.arrays import Floats
 from fitting.tables.runs import Runs
 from foretrain.io.errors import InputError, suggest
 
 FORMAT_VERSION = 1
 KINDS = ("language", "general")
+DERIVED = (*KINDS, "widening", "metric_widening")
 
-# A mean and a deviation for each coefficient of `inference.coupled_law`.
-Belief = Mapping[str, tuple[float, float]]
+# A mean and a deviation for each coefficient of `model.coupled_law`.
+LawPrior = Mapping[str, tuple[float, float]]
 
 # Wide enough for any loss that falls with size and data.
-VAGUE: Belief = {
+VAGUE: LawPrior = {
     "level": (0.0, 1.0),
     "floor": (1.0, 2.0),
     "balance": (0.0, 2.0),
@@ -33,13 +34,7 @@ VAGUE: Belief = {
     "tilt": (0.0, 0.6),
     "coupling": (0.0, 0.5),
 }
-_ADDITIVE: Belief = {**VAGUE, "coupling": (0.0, 1e-3)}
-
-# Deviations in ln(loss). The evidence weighs them, so they only have to span what tables show.
-# Each noise comes with how fast it grows above the best runs: by 10, it doubles at 10%.
-_NOISES = ((0.001, 10), (0.003, 10), (0.009, 10), (0.003, 0), (0.009, 0), (0.027, 10))
-_MISFITS = (0.003, 0.009, 0.027)
-_TRANSIENTS = (0.003, 0.015, 0.075)
+_CHINCHILLA: LawPrior = {**VAGUE, "coupling": (0.0, 1e-3)}
 
 # The language prior says nothing of ladders that break these limits.
 _FEWEST_PARAMS = 1e6
@@ -48,60 +43,67 @@ _MOST_FLOPS_FACTOR = 40  # A datum that costs more is many tokens, as a jet or a
 _OTHER_DATA = re.compile("jet|example|sample|image", re.IGNORECASE)
 
 
-class Hypothesis(NamedTuple):
-    """One account of a table: a normal prior on the law, and how far the runs stray from it."""
+class Hyperparameters(NamedTuple):
+    """A row for each setting. The law's prior has 6 columns, and the rest have one."""
 
-    mean: Floats
-    deviation: Floats
-    noise: float
-    growth: float
-    misfit: float = 0.0
-    transient: float = 0.0
+    law_mean: Floats
+    law_deviation: Floats
+    probability: Floats
+    noise: Floats
+    noise_growth: Floats
+    misfit: Floats
+    transient: Floats
 
     @classmethod
-    def of(cls, belief: Belief, *strays: float) -> "Hypothesis":
-        mean, deviation = np.array([belief[name] for name in VAGUE]).T
-        return cls(mean, deviation, *map(float, strays))
-
-    def noise_at(self, heights: Array) -> Array:
-        """Runs far above the best are short, over-trained or badly tuned, and count for less."""
-        return self.noise * (1 + self.growth * heights.clip(0))
+    def of(cls, *settings: tuple[Any, ...]) -> "Hyperparameters":
+        """Each setting is a `LawPrior`, and then the other fields."""
+        laws = np.array([[law[name] for name in VAGUE] for law, *_ in settings])
+        others = np.array([setting[1:] for setting in settings], float).T
+        return cls(laws[..., 0], laws[..., 1], *others[..., None])
 
 
 @dataclasses.dataclass(frozen=True)
 class Prior:
-    """The two widenings are deviations, as shares of the change predicted beyond the runs."""
+    """The predictor's constants. Deviations are in ln(loss)."""
 
-    language: Belief
-    general: Belief
+    language: LawPrior
+    general: LawPrior
+    # Two deviations, as shares of the change that is predicted beyond the runs.
     widening: float
     metric_widening: float
+    # The rest are stated. The evidence weighs these, so they only have to span what tables show.
+    # Each noise comes with how fast it grows above the best runs: by 10, it doubles at 10%.
+    noises: tuple[tuple[float, float], ...] = ((0.001, 10), (0.003, 10), (0.009, 10), (0.003, 0))
+    larger_noises: tuple[tuple[float, float], ...] = ((0.009, 0), (0.027, 10))  # Outside language.
+    misfits: tuple[float, ...] = (0.003, 0.009, 0.027)
+    transients: tuple[float, ...] = (0.003, 0.015, 0.075)
+    misfit_length: float = 6.0  # In ln N and ln D: a misfit changes over a factor of some hundreds.
+    transient_share: float = 0.25  # The transient has its size where the best loss is this lower.
 
-    def hypotheses(self, kind: str) -> list[tuple[float, Hypothesis]]:
-        """Each with its probability.
-
-        Small language models improve faster than the law that large ones follow, so their prior
+    def hyperparameters(self, kind: str) -> Hyperparameters:
+        """Small language models improve faster than the law that large ones follow, so their prior
         has a transient, and takes the floor from other ladders. The general prior has only the
-        table's own bend to find a floor by. Either gives way where the paper's law holds exactly.
+        table's own bend to find a floor by. Either gives way where the Chinchilla law is exact.
         """
+        noises, none = self.noises + self.larger_noises, (0.0,)
         shares = (0.9, 0.05, 0.05) if kind == "language" else (0, 0.5, 0.5)
-        accounts: tuple[tuple[Belief, list[Any]], ...] = (
-            (self.language, list(itertools.product(_NOISES[:4], _MISFITS, _TRANSIENTS))),
-            (self.general, list(itertools.product(_NOISES, _MISFITS))),
-            (_ADDITIVE, list(itertools.product(_NOISES))),
+        grids = (
+            (self.language, list(itertools.product(self.noises, self.misfits, self.transients))),
+            (self.general, list(itertools.product(noises, self.misfits, none))),
+            (_CHINCHILLA, list(itertools.product(noises, none, none))),
         )
-        return [
-            (share / len(grid), Hypothesis.of(belief, *noise, *strays))
-            for share, (belief, grid) in zip(shares, accounts, strict=True)
-            for noise, *strays in (grid if share else ())
+        settings = [
+            (law, share / len(grid), *noise, misfit, transient)
+            for share, (law, grid) in zip(shares, grids, strict=True)
+            for noise, misfit, transient in (grid if share else ())
         ]
+        return Hyperparameters.of(*settings)
 
 
 @functools.cache
 def shipped_prior() -> Prior:
-    path = importlib.resources.files("fitting") / "data" / "prior.json"
-    stored: dict[str, Any] = json.loads(path.read_text())
-    return Prior(**{field.name: stored[field.name] for field in dataclasses.fields(Prior)})
+    stored = json.loads((importlib.resources.files("fitting") / "data" / "prior.json").read_text())
+    return Prior(**{name: stored[name] for name in DERIVED})
 
 
 def choose_kind(runs: Runs, asked: str | None) -> str:

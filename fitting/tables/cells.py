@@ -9,12 +9,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fitting.stats.arrays import Floats
+from fitting.stats.outliers import has_diverged
 from fitting.tables.runs import Runs, levels
 from foretrain.io.kinds import kind_of
 
 Labels = NDArray[np.intp]
 
-DIVERGED = 0.1  # In ln(loss), above a run that should be no better.
 _REPEATS = re.compile(r"seed|repeat|replica|trial|attempt|\brep\b|date|time|host|node", re.I)
 
 
@@ -50,7 +50,7 @@ def merge(runs: Runs, groups: Labels, known: Collection[str] = ()) -> Merged:
     settings = _settings(runs, groups, {*known, *runs.columns.values()})
     trials, logs = group(groups, *settings.values()), np.log(runs.loss)
     best = lowest_of_each(trials, logs)
-    sound = pd.Series(runs.loss)[logs <= logs[best][trials] + DIVERGED]
+    sound = pd.Series(runs.loss)[~has_diverged(logs - logs[best][trials])]
     repeats = sound.groupby(trials[sound.index])
     medians = repeats.median().to_numpy()
     kept = lowest_of_each(groups[best], medians)

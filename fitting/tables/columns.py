@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fitting.stats.arrays import Floats
-from fitting.tables.runs import in_range
+from fitting.tables.runs import UNIQUE_TOKENS, in_range
 from foretrain.io.errors import InputError, listing
 from foretrain.io.kinds import LOSS, kind_of
 from foretrain.io.readings import Quantity
@@ -28,7 +28,7 @@ _USUAL = {
         *("compute_budget", "flop_budget", "flops_budget", "compute_flops"),
     ),
     "loss": ("loss",),
-    "unique_tokens": ("unique_tokens", "unique_data", "unique_jets"),
+    UNIQUE_TOKENS: ("unique_tokens", "unique_data", "unique_jets"),
     "name": ("run", "name", "run_name", "run_id", "model", "model_name", "id"),
 }
 EXPECTED = tuple(name for names in _USUAL.values() for name in names)
@@ -128,8 +128,18 @@ def describe_column(role: str, column: str) -> Quantity:
     if role == "loss":
         kind = kind_of(column) or LOSS
         return Quantity(column, kind.name, "", kind.better)
-    factor = split_unit(column).factor
+    factor = split_unit(column).factor if role in _USUAL else 1
     return Quantity(column, role.replace("_", " "), f"in units of {factor:g}" * (factor != 1))
+
+
+def read_variable(table: Table, column: str, name: str) -> Floats:
+    """A known variable is a count, with its unit. Any other is taken as it stands."""
+    if name in _USUAL:
+        return read_positive(table, column, name)
+    values = table.numbers(column)
+    if len(wrong := np.flatnonzero(~np.isfinite(values))):
+        raise InputError(f"{table.place(wrong[0], column)} has no finite number. Fill it in.")
+    return values
 
 
 def read_positive(table: Table, column: str, role: str) -> Floats:

@@ -9,9 +9,22 @@ from numpy.typing import NDArray
 
 from fitting.stats.arrays import Floats
 from fitting.tables import plausibility
-from fitting.tables.columns import EXPECTED, describe_column, find_columns, read_positive
+from fitting.tables.columns import (
+    EXPECTED,
+    describe_column,
+    find_columns,
+    read_positive,
+    read_variable,
+)
 from fitting.tables.filters import apply_conditions
-from fitting.tables.runs import DEFAULT_FLOPS_FACTOR, MAX_RUNS, Runs, in_range, positive
+from fitting.tables.runs import (
+    DEFAULT_FLOPS_FACTOR,
+    MAX_RUNS,
+    UNIQUE_TOKENS,
+    Runs,
+    in_range,
+    positive,
+)
 from foretrain.io.errors import InputError, listing
 from foretrain.io.tables import Table, TableLike, read_table
 from foretrain.io.tables.stray_rows import HALF_WRITTEN, SUMMARY, is_summary
@@ -23,6 +36,7 @@ _UNFINISHED = frozenset(
     {"crashed", "failed", "killed", "running", "pending", "preempted", "preempting"}
     | {"diverged", "cancelled", "canceled", "timeout", "stopped"}
 )
+_ROLES = ("params", "tokens", "flops", "loss")  # Any other number that is read is a variable.
 _NO_LOSS = "no finite loss"
 _FAILURES = (_NO_LOSS, "marked diverged", "marked failed", "marked crashed")
 
@@ -91,17 +105,21 @@ def _sizes(table: Table, columns: Mapping[str, str], factor: float) -> dict[str,
     sizes = {
         role: read_positive(table, column, role)
         for role, column in columns.items()
-        if role != "name"
+        if role in _ROLES
     }
     if "tokens" not in sizes:
         sizes["tokens"] = sizes["flops"] / (factor * sizes["params"])
     return sizes
 
 
+def _variables(table: Table, columns: Mapping[str, str]) -> dict[str, Floats]:
+    names = [name for name in columns if name not in (*_ROLES, "name")]
+    return {name: read_variable(table, columns[name], name) for name in names}
+
+
 def _best_of_each_cell(runs: Runs) -> Runs:
-    unique = runs.tokens if runs.unique_tokens is None else runs.unique_tokens
     order = np.argsort(runs.loss, kind="stable")
-    cells = np.log(np.column_stack([runs.params, runs.tokens, unique])).round(9)[order]
+    cells = np.arcsinh(runs.design).round(9)[order]  # A logarithm that also takes zero.
     best = runs.select(np.sort(order[np.unique(cells, axis=0, return_index=True)[1]]))
     note = f"Kept the best run of each cell: {len(best):,} of {len(runs):,}."
     return dataclasses.replace(best, notes=(*runs.notes, note))
@@ -123,6 +141,7 @@ def read_runs(
     encoding: str = UTF8,
     also: Sequence[str] = (),
     is_loss: bool = True,
+    variables: Sequence[str] = (),
 ) -> Runs:
     """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, or from a DataFrame.
 
@@ -139,6 +158,7 @@ def read_runs(
       encoding: Of a text file, such as Excel's "cp1252".
       also: The names of further columns that the caller will take from the result's `table`.
       is_loss: False if `loss_column` holds another figure, which may be any finite number.
+      variables: The columns of further variables. Unique tokens are found without being named.
     """
     factor = float(
         positive("flops_factor", DEFAULT_FLOPS_FACTOR if flops_factor is None else flops_factor)
@@ -148,9 +168,10 @@ def read_runs(
         "tokens": tokens_column,
         "flops": flops_column,
         "loss": loss_column,
-        "unique_tokens": unique_tokens_column,
+        UNIQUE_TOKENS: unique_tokens_column,
         "name": name_column,
     }
+    chosen |= {name: name for name in variables if name not in chosen}
     expect = (*EXPECTED, *also, *filter(None, chosen.values()))
     whole = read_table(table, expect=expect, max_rows=MAX_RUNS, sheet=sheet, encoding=encoding)
     columns = find_columns(whole, chosen, needed=("params", "tokens", "loss"))
@@ -181,7 +202,7 @@ def read_runs(
         flops=sizes.get("flops", factor * sizes["params"] * sizes["tokens"]),
         loss=sizes["loss"] if is_loss else rows.numbers(columns["loss"]),
         names=names[usable],
-        unique_tokens=sizes.get("unique_tokens"),
+        variables=_variables(rows, columns),
         source=whole.source,
         left_out=(*zip(names[~usable], reasons[~usable], strict=True), *whole.left_out),
         notes=tuple(notes),
@@ -196,21 +217,21 @@ def read_runs(
     return _best_of_each_cell(runs) if best_per_cell and len(runs) else runs
 
 
-def read_targets(
-    table: TableLike, flops_factor: float, hints: Mapping[str, str]
-) -> dict[str, Floats]:
-    """The params and tokens of runs to predict, with unique_tokens if the table has them.
+def read_targets(table: TableLike, fitted: Runs) -> tuple[Floats, Floats, dict[str, Floats]]:
+    """The params, tokens and variables of runs to predict.
 
-    `hints` are the columns that the fitted table used, which serve here too where they exist.
+    The columns that the `fitted` table used serve here too, where they exist.
     """
+    hints = fitted.columns
     rows = read_table(table, expect=(*EXPECTED, *hints.values()), max_rows=MAX_RUNS)
-    chosen = {
+    chosen: dict[str, str | None] = {name: name for name in fitted.variables} | {
         role: hints[role] if hints.get(role) in rows.columns else None
-        for role in ("params", "tokens", "flops", "unique_tokens")
+        for role in ("params", "tokens", "flops", UNIQUE_TOKENS)
     }
     columns = find_columns(rows, chosen, needed=("params", "tokens"))
     if "tokens" in columns:
         columns.pop("flops", None)
     if cut := [name for name, reason in rows.left_out if reason == HALF_WRITTEN]:
         raise InputError(f"{rows.source}: {cut[0]} is cut off. Complete it or remove it.")
-    return _sizes(rows, columns, flops_factor)
+    sizes = _sizes(rows, columns, fitted.flops_factor)
+    return sizes["params"], sizes["tokens"], _variables(rows, columns)

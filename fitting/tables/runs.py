@@ -9,14 +9,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from fitting.stats.arrays import Floats
 from foretrain.io import InputError
+from foretrain.io.numbers import as_number
 from foretrain.io.readings import Quantity, Reading
 from foretrain.io.tables import Table
 
 MAX_RUNS = 100_000
 IN_MEMORY = "The runs"
 DEFAULT_FLOPS_FACTOR = 6.0
+UNIQUE_TOKENS = "unique_tokens"  # The variable that counts repeated data.
 # Far beyond any real run, and small enough that products of three stay finite.
 _SMALLEST, _LARGEST = 1e-30, 1e60
+
+Variables = Mapping[str, Any]  # What sets runs apart besides N and D, by name: numbers or arrays.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,7 +28,8 @@ class Runs:
     """Finished runs, one array element each. `read_runs` makes them from a table.
 
     Attributes:
-      unique_tokens: The distinct data among `tokens`, if the table says.
+      variables: What else sets them apart, by name.
+      unique_tokens: The variable of that name: the distinct data among `tokens`, or None.
       left_out: A name and a reason for each row that was not usable.
       notes: How the table was understood, wherever that was not obvious.
       table: The same rows with all their columns.
@@ -48,6 +53,11 @@ class Runs:
     quantities: tuple[Quantity, ...] = ()
     warnings: tuple[str, ...] = ()
     failed: Table | None = None
+    variables: Variables = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        variables = {**self.variables, **as_variables(self.unique_tokens)}
+        vars(self).update(variables=variables, unique_tokens=variables.get(UNIQUE_TOKENS))
 
     def __len__(self) -> int:
         return len(self.loss)
@@ -58,7 +68,13 @@ class Runs:
             name: value[keep] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         table = None if self.table is None else self.table.select(keep)
-        return dataclasses.replace(self, table=table, **arrays)
+        variables = {name: values[keep] for name, values in self.variables.items()}
+        return dataclasses.replace(self, table=table, variables=variables, **arrays)
+
+    @property
+    def design(self) -> Floats:
+        """(runs, 2 + variables): all that was chosen of each run."""
+        return np.column_stack([self.params, self.tokens, *self.variables.values()])
 
     @property
     def reading(self) -> Reading:
@@ -82,6 +98,20 @@ class Runs:
         return float(f"{factor:.12g}")
 
 
+def as_variables(given: Any) -> dict[str, Any]:
+    """From a mapping, or from what the released calls take in its place: the unique tokens."""
+    named = given if isinstance(given, Mapping) else {UNIQUE_TOKENS: given}
+    return {name: values for name, values in named.items() if values is not None}
+
+
+def decades_beyond(runs: Runs, params: Floats, tokens: Floats, flops: Floats) -> Floats:
+    """Powers of ten from the runs to a target, along whichever quantity is furthest outside."""
+    ratio = np.maximum(flops / runs.flops.max(), 1)
+    for target, seen in ((params, runs.params), (tokens, runs.tokens)):
+        ratio = np.maximum(ratio, np.maximum(target / seen.max(), seen.min() / target))
+    return np.log10(ratio)
+
+
 def levels(values: Floats) -> NDArray[np.intp]:
     """Each value's rank. Those within 3% share one: they are one size, measured twice."""
     ordered, firsts, position = np.sort(values), [], 0
@@ -99,12 +129,28 @@ def in_range(values: Floats) -> NDArray[np.bool_]:
     return (values >= _SMALLEST) & (values <= _LARGEST)
 
 
-def positive(name: str, values: ArrayLike) -> Floats:
-    """`values` as an array, if each is a positive number."""
+def _as_array(name: str, values: ArrayLike) -> Floats:
+    values = as_number(values, name)
     try:
-        array = np.array(values, dtype=np.float64)
+        return np.array(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be numbers ({error}).") from error
+
+
+def check_variables(given: Variables) -> dict[str, Floats]:
+    """Each as an array of finite numbers. The unique tokens are a count."""
+    arrays = {name: _as_array(name, values) for name, values in as_variables(given).items()}
+    for name, values in arrays.items():
+        if name == UNIQUE_TOKENS:
+            positive(name, values)
+        elif not np.isfinite(values).all():
+            raise InputError(f"{name} is not finite throughout. Give a number for each run.")
+    return arrays
+
+
+def positive(name: str, values: ArrayLike) -> Floats:
+    """`values` as an array, if each is a positive number. Text such as "7B" is read."""
+    array = _as_array(name, values)
     wrong = np.flatnonzero(~in_range(array))
     if len(wrong):
         place = f"{name}[{wrong[0]}]" if array.ndim else name
@@ -115,8 +161,8 @@ def positive(name: str, values: ArrayLike) -> Floats:
     return array
 
 
-def check_level(level: float) -> float:
-    if not 0 < level < 1:
+def check_level(given: float | str) -> float:
+    if not 0 < (level := as_number(given, "level")) < 1:
         raise InputError(f"The level is {level:g}. Give a share between 0 and 1, such as 0.8.")
     return level
 
@@ -126,12 +172,13 @@ def runs_from_arrays(
     tokens: ArrayLike,
     loss: ArrayLike,
     flops: ArrayLike | None,
-    unique_tokens: ArrayLike | None,
+    variables: Variables,
     names: Sequence[str] | None,
 ) -> Runs:
     """As in a table, a run whose loss is NaN or infinite is left out and listed."""
-    given = {"params": params, "tokens": tokens, "flops": flops, "unique_tokens": unique_tokens}
+    given = {"params": params, "tokens": tokens, "flops": flops}
     arrays = {name: positive(name, value) for name, value in given.items() if value is not None}
+    variables = check_variables(variables)
     try:
         losses = np.array(loss, dtype=np.float64)
     except (TypeError, ValueError) as error:
@@ -141,7 +188,7 @@ def runs_from_arrays(
     if losses.size > MAX_RUNS:
         raise InputError(f"There are more than {MAX_RUNS:,} runs, which is the limit. Pass fewer.")
     labels = [f"run {i}" for i in range(losses.size)] if names is None else list(map(str, names))
-    shapes = {name: array.shape for name, array in arrays.items()}
+    shapes = {name: array.shape for name, array in (arrays | variables).items()}
     shapes |= {"loss": losses.shape} | ({} if names is None else {"names": (len(labels),)})
     if losses.ndim != 1 or len(set(shapes.values())) > 1:
         listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
@@ -152,6 +199,6 @@ def runs_from_arrays(
         flops=arrays.get("flops", DEFAULT_FLOPS_FACTOR * arrays["params"] * arrays["tokens"]),
         loss=losses,
         names=np.array(labels, dtype=object),
-        unique_tokens=arrays.get("unique_tokens"),
+        variables=variables,
         left_out=tuple((labels[i], "no finite loss") for i in np.flatnonzero(~finished)),
     ).select(finished)

@@ -10,7 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fitting.stats.arrays import Floats
-from fitting.tables.cells import DIVERGED, Labels, cells_of, group, lowest_of_each, merge
+from fitting.stats.outliers import has_diverged
+from fitting.tables.cells import Labels, cells_of, group, lowest_of_each, merge
 from fitting.tables.columns import SWEPT, candidates_for, find_columns, read_positive
 from fitting.tables.reading import read_runs
 from fitting.tables.runs import Runs, in_range, levels
@@ -52,7 +53,7 @@ class Trials:
         return lowest_of_each(self.cells, self.loss)
 
     @functools.cached_property
-    def heights(self) -> Floats:
+    def excess(self) -> Floats:
         """ln(loss) above the best of the cell. NaN where all of a cell failed."""
         with np.errstate(invalid="ignore"):
             return np.log(self.loss / self.loss[self.best][self.cells])
@@ -76,13 +77,13 @@ class Trials:
         """
         order = np.argsort(self.lr, kind="stable")
         rows = group(self.cells, levels(self.batch))[order]
-        lower = pd.Series(self.heights[order]).groupby(rows).cummin().groupby(rows).shift()
+        lower = pd.Series(self.excess[order]).groupby(rows).cummin().groupby(rows).shift()
         floor = np.nan_to_num(lower.to_numpy(), posinf=0)[np.argsort(order)]
-        heat = self.logs[2] - self.logs[3] / 2
-        is_high = self.heights > floor + DIVERGED
+        step_noise = self.logs[2] - self.logs[3] / 2
+        is_high = has_diverged(self.excess - floor)
         sound_rates = pd.Series(np.where(is_high, 0, self.lr)[order]).groupby(rows).transform("max")
         is_lost = np.isinf(self.loss) & (self.lr < sound_rates.to_numpy()[np.argsort(order)])
-        return is_high & ~is_lost & (heat > heat[self.best][self.cells])
+        return is_high & ~is_lost & (step_noise > step_noise[self.best][self.cells])
 
     @property
     def edges(self) -> list[Edge]:

@@ -1,60 +1,56 @@
-"""The rate above which runs diverge, and how it moves with scale. Points are as in `bowls`."""
+"""The learning rate above which runs diverge, and how it moves with scale.
+
+    P(diverged) = sigmoid((ln lr - a - b ln N - c ln D - d ln batch) / softness)
+
+Points are as for the response surface.
+"""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
+import scipy
 
 from fitting.stats.arrays import Floats
+from fitting.stats.laplace import Bernoulli, Laplace, Normal, fit_laplace
 from fitting.tables.sweeps import Trials
-
-# Means and deviations: ln(cliff / best rate) at the origin, and its powers of N, D and the batch.
-_BELIEFS = np.array([(1.2, 1.0), (-0.6, 0.25), (0.0, 0.15), (0.25, 0.25)]).T
-_SOFTNESS = 0.2  # In ln(rate): the odds of diverging grow by e over this much.
-_MOST_STEPS, _SETTLED = 200, 1e-6
+from fitting.tune.response_surface import TuningPrior
 
 
-def _terms(size: Any, data: Any, batch: Any) -> Floats:
+def _features(size: Any, data: Any, batch: Any) -> Floats:
     return np.stack(np.broadcast_arrays(1.0, size, data, batch), axis=-1)
 
 
-def _logistic(x: Floats) -> Floats:
-    return (1 + np.tanh(x / 2)) / 2
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Cliff:
-    """A logistic regression with a prior, in the Laplace approximation."""
-
-    x: Floats
-    covariance: Floats
+class Divergence:
+    fit: Laplace
+    softness: float
 
     @classmethod
-    def of(cls, trials: Trials, origin: Floats) -> "Cliff | None":
+    def of(cls, trials: Trials, origin: Floats, prior: TuningPrior) -> "Divergence | None":
         """None if no run diverged."""
         if not trials.diverged.any():
             return None
         judged = trials.diverged | np.isfinite(trials.loss)
         size, data, rate, batch = trials.logs[:, judged] - origin[:, None]
-        terms, (mean, deviation) = _terms(size, data, batch) / _SOFTNESS, _BELIEFS
-        x = mean
-        for _ in range(_MOST_STEPS):
-            risks = _logistic(rate / _SOFTNESS - terms @ x)
-            curvature = (terms.T * risks * (1 - risks)) @ terms + np.diag(deviation**-2)
-            pull = terms.T @ (risks - trials.diverged[judged]) - (x - mean) / deviation**2
-            step = np.linalg.solve(curvature, pull)
-            x = x + step / max(1, np.abs(step).max() / _SOFTNESS)
-            if step @ pull < _SETTLED:
-                break
-        return cls(x, np.linalg.inv(curvature))
+        features = _features(size, data, batch)
+
+        def log_odds(x: Floats) -> tuple[Floats, Floats]:
+            return (rate - features @ x) / prior.softness, -features / prior.softness
+
+        normal = Normal(*np.transpose(prior.divergence))
+        return cls(
+            fit_laplace(log_odds, Bernoulli(trials.diverged[judged]), normal), prior.softness
+        )
 
     def rate(self, size: Any, data: Any, batch: Any) -> Floats:
         """Where half of the runs diverge."""
-        return _terms(size, data, batch) @ self.x
+        return _features(size, data, batch) @ self.fit.x
 
     def risk(self, points: Any) -> Floats:
-        """The probability of diverging, which allows for the doubt about where the cliff is."""
+        """The probability of diverging, over the posterior, by the probit approximation."""
         size, data, rate, batch = points
-        terms = _terms(size, data, batch)
-        doubt = np.sum(terms @ self.covariance * terms, axis=-1)
-        return _logistic((rate - terms @ self.x) / np.sqrt(_SOFTNESS**2 + np.pi * doubt / 8))
+        features = _features(size, data, batch)
+        variance = np.sum(features @ self.fit.covariance * features, axis=-1)
+        softness = np.sqrt(self.softness**2 + np.pi * variance / 8)
+        return scipy.special.expit((rate - features @ self.fit.x) / softness)

@@ -1,7 +1,7 @@
 """A tuning's figures. Each call returns a new Matplotlib figure, to save or to change."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import colors, ticker
@@ -11,9 +11,11 @@ from matplotlib.figure import Figure
 from fitting.reports.drawing import SHADES, SIZE, STAR, draw_dots, label_plainly, spread
 from fitting.reports.wording import count
 from fitting.stats.arrays import Floats
-from fitting.tune.advice import Advice
 from fitting.tune.model import MOST_RISK, TOLERANCE
 from foretrain.io.pages import BLUE, GREY, ORANGE, new_figure
+
+if TYPE_CHECKING:
+    from fitting.tune.tuning import Tuning
 
 _RATE, _BATCH, _GIVEN_UP = "Peak learning rate", "Batch size", "Loss above the best (%)"
 _LEVELS = (0, 0.1, 0.25, 0.5, 1, 2, 4)  # In percent.
@@ -38,10 +40,10 @@ def _log_axes(axes: Axes, rates: Floats, batches: Floats | None) -> None:
 class TuningFigures:
     """`tuning.plot`."""
 
-    tuning: Advice
+    tuning: "Tuning"
 
     def landscape(self) -> Figure:
-        """The loss that the target is expected to give up over rate and batch, and its cliff."""
+        """The loss that the target is expected to give up at each setting, and where it diverges."""
         tuning, tuner = self.tuning, self.tuning.tuner
         rates, batch = spread(tuning.lr, tuning.lr_interval, margin=4), tuning.batch or 1
         batches = spread(batch, tuning.batch_interval, margin=4) if tuning.batch_interval else None
@@ -82,12 +84,12 @@ class TuningFigures:
 
     def trends(self) -> Figure:
         """Each cell's best rate against size and best batch against data, and the target's."""
-        tuning, bowl = self.tuning, self.tuning.tuner.bowl
-        size, data, _, batch = bowl.cells
-        cells = np.exp(bowl.cells + bowl.origin[:, None])
-        batch = bowl.shape.best_batch(size, data) if bowl.batch_counts else batch
+        tuning, surface = self.tuning, self.tuning.tuner.surface
+        size, data, _, batch = surface.cells
+        cells = np.exp(surface.cells + surface.origin[:, None])
+        batch = surface.shape.best_batch(size, data) if surface.batch_counts else batch
         laws = np.exp(
-            np.array([bowl.shape.best_rate(size, data, batch), batch]) + bowl.origin[2:, None]
+            np.array([surface.shape.best_rate(size, data, batch), batch]) + surface.origin[2:, None]
         )
         targets = [(tuning.params, tuning.lr, tuning.lr_interval)]
         if tuning.batch and tuning.batch_interval:
@@ -114,7 +116,7 @@ class TuningFigures:
         return figure
 
     def cells(self) -> Figure:
-        """The runs of the nine dearest cells, under the bowl that all cells share."""
+        """The runs of the nine largest cells, under the surface that all cells share."""
         tuner, trials = self.tuning.tuner, self.tuning.tuner.trials
         is_swept = (trials.counts("lr") > 1) | (trials.counts("batch") > 1)
         bests = trials.best[is_swept & np.isfinite(trials.loss[trials.best])]
@@ -122,7 +124,9 @@ class TuningFigures:
         shown = np.isin(trials.cells, trials.cells[bests])
         rates = spread(trials.lr[shown], margin=1.3, points=60)
         batches = (
-            spread(trials.batch[shown], margin=1.3, points=60) if tuner.bowl.batch_counts else None
+            spread(trials.batch[shown], margin=1.3, points=60)
+            if tuner.surface.batch_counts
+            else None
         )
         columns = 2 if len(bests) == 4 else min(len(bests), 3)
         rows = -(-len(bests) // columns)
@@ -144,20 +148,20 @@ class TuningFigures:
         tuner, trials = self.tuning.tuner, self.tuning.tuner.trials
         own, size = trials.cells == trials.cells[best], (trials.params[best], trials.tokens[best])
         sound, diverged = own & ~trials.diverged & np.isfinite(trials.loss), own & trials.diverged
-        excess = 100 * np.expm1(trials.heights[sound])
+        excess = 100 * np.expm1(trials.excess[sound])
         if batches is None:
-            bowl = 100 * tuner.given_up(*size, rates, trials.batch[best])
+            surface = 100 * tuner.given_up(*size, rates, trials.batch[best])
             top = _LEVELS[-1]
-            axes.plot(rates, bowl, color=GREY, label="The shared bowl")
+            axes.plot(rates, surface, color=GREY, label="The shared surface")
             dots = draw_dots(axes, trials.lr[sound], excess.clip(max=top), color=BLUE, label="Runs")
             draw_dots(axes, trials.lr[diverged], np.full(diverged.sum(), top), **_DIVERGED)
             axes.set_ylim(-0.05 * top, 1.05 * top)
         else:
-            bowl = tuner.given_up(*size, rates, batches[:, None])
+            surface = tuner.given_up(*size, rates, batches[:, None])
             axes.contour(
-                rates, batches, bowl, [TOLERANCE], colors="k", linestyles="--", linewidths=1
+                rates, batches, surface, [TOLERANCE], colors="k", linestyles="--", linewidths=1
             )
-            axes.plot([], [], "k--", linewidth=1, label="0.25%, by the shared bowl")
+            axes.plot([], [], "k--", linewidth=1, label="0.25%, by the shared surface")
             style = {
                 "s": 34,
                 "edgecolors": "#c9ced6",

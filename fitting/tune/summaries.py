@@ -1,8 +1,12 @@
 """A tuning as sentences and a small table."""
 
+from typing import TYPE_CHECKING
+
 from fitting.reports.wording import Summary, count
-from fitting.tune.advice import Advice
 from fitting.tune.model import TOLERANCE
+
+if TYPE_CHECKING:
+    from fitting.tune.tuning import Tuning
 
 
 def _plain(value: float) -> str:
@@ -10,7 +14,7 @@ def _plain(value: float) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if 100 <= value < 1e12 else f"{value:.3g}"
 
 
-def of_tuning(tuning: Advice) -> Summary:
+def of_tuning(tuning: "Tuning") -> Summary:
     def span(ends: tuple[float, float] | None) -> str:
         return " to ".join(map(_plain, ends or ()))
 

@@ -1,34 +1,67 @@
 """`tune`: the learning rate and the batch size for a large run, from a sweep of small ones."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fitting.laws.targets import Target
-from fitting.predict.calibration import decades_beyond
 from fitting.predict.posterior import Posterior
 from fitting.predict.priors import choose_kind, shipped_prior
-from fitting.tables.runs import check_level, count_distinct, positive
+from fitting.tables.runs import check_level, count_distinct, decades_beyond, positive
 from fitting.tables.sweeps import Edge, Sweep, read_sweep
-from fitting.tune.advice import Advice
-from fitting.tune.model import Tuner
+from fitting.tune.model import Setting, TuningModel
 from fitting.tune.response_surface import TuningPrior
 from fitting.tune.summaries import of_tuning
 from foretrain.io import InputError
+from foretrain.io.numbers import Number
 from foretrain.io.paths import PathLike
+from foretrain.io.readings import refuse_reading_again
 from foretrain.io.tables import TableLike
 
 if TYPE_CHECKING:
     from fitting.tune.figures import TuningFigures
 
+FORMAT_VERSION = 1
 _TESTED_REACH = 100
 _NAMES = {"lr": "rate", "batch": "batch"}
 
 
-class Tuning(Advice):
-    """A rate and a batch for a large run. `tune` makes it."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning(Setting):
+    """The `Setting` for a run of `params` on `tokens`. `tune` makes it.
+
+    Attributes:
+      reach: How many times beyond the sweep that run lies, in compute, size or data.
+      powers: Those of N and D that the best rate and the best batch follow.
+      edges: The cells whose best run is at an edge of their grid.
+    """
+
+    params: float
+    tokens: float
+    flops: float
+    reach: float
+    level: float
+    powers: dict[str, float]
+    edges: tuple[Edge, ...]
+    warnings: list[str]
+    sweep: Sweep = dataclasses.field(repr=False)
+    tuner: TuningModel = dataclasses.field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `foretrain tune --json` prints."""
+        own = {name: value for name, value in vars(self).items() if name not in ("sweep", "tuner")}
+        return {
+            "format_version": FORMAT_VERSION,
+            **own,
+            "edges": [edge._asdict() for edge in self.edges],
+            "runs": len(self.sweep.runs),
+            "cells": len(self.sweep.trials.best),
+            "diverged": int(self.sweep.trials.diverged.sum()),
+            "read": self.sweep.runs.reading.to_dict(),
+        }
 
     @property
     def plot(self) -> "TuningFigures":
@@ -47,54 +80,60 @@ class Tuning(Advice):
 def tune(
     sweep: Sweep | TableLike,
     *,
-    params: float | None = None,
-    tokens: float | None = None,
-    flops: float | None = None,
-    batch: float | None = None,
-    level: float = 0.8,
+    params: Number | None = None,
+    tokens: Number | None = None,
+    flops: Number | None = None,
+    batch: Number | None = None,
+    level: Number = 0.8,
     constants: TuningPrior | None = None,
+    **reading: Any,
 ) -> Tuning:
     """The learning rate and the batch size of lowest expected loss, clear of divergence.
 
     Args:
       sweep: A path or a DataFrame with params, tokens or flops, loss, lr and perhaps batch. Or
-        `read_sweep(…)`, which has options.
+        `read_sweep(…)`.
       params, tokens: The run to tune.
       flops: Or its budget, which goes to the best size for the sweep's best runs.
       batch: Tune the rate for this batch alone.
       level: The probability of intervals.
       constants: In place of the shipped prior.
+      reading: For a table, the options of `read_sweep`, such as `lr_column` and `where`.
     """
-    target = Target(params, tokens, flops)
-    sweep = sweep if isinstance(sweep, Sweep) else read_sweep(sweep)
+    target, level = Target(params, tokens, flops), check_level(level)
+    if isinstance(sweep, Sweep):
+        refuse_reading_again(reading)
+    else:
+        sweep = read_sweep(sweep, **reading)
     runs, trials = sweep.runs, sweep.trials
     if batch is not None and not sweep.has_batch:
         raise InputError(
             f"{runs.source} has no batch column, so --batch has nothing to go by. Add one, or name "
             "it with --batch-column."
         )
-    tuner = Tuner.of(trials, constants or TuningPrior())
-    if params is None or tokens is None:
+    tuner = TuningModel.of(trials, constants or TuningPrior())
+    size, data = target.params, target.tokens
+    if target.flops is not None:
         best = sweep.best_runs
         surface = Posterior.of(best, shipped_prior(), choose_kind(best, None)).loss
-        params, tokens = target.run(surface, runs.flops_factor)
-    flops = runs.flops_factor * params * tokens
+        size, data = target.run(surface, runs.flops_factor)
+    cost = runs.flops_factor * size * data
     if batch is not None:
         batch = float(positive("batch", batch))
-    elif not tuner.bowl.batch_counts:
+    elif not tuner.surface.batch_counts:
         batch = float(trials.batch[np.argmax(trials.params * trials.tokens)])
-    setting = vars(tuner.setting(params, tokens, batch, check_level(level)))
+    setting = vars(tuner.setting(size, data, batch, level))
     if not sweep.has_batch:
         setting["batch"] = None
     elif batch is None and not (trials.batch % 1).any():
         setting["batch"] = max(1, round(setting["batch"]))
-    reach = float(10 ** decades_beyond(runs, *np.array([params, tokens, flops], float)))
+    reach = float(10 ** decades_beyond(runs, *np.array([size, data, cost])))
     edges = tuple(trials.edges)
     return Tuning(
         **setting,
-        params=float(params),
-        tokens=float(tokens),
-        flops=float(flops),
+        params=size,
+        tokens=data,
+        flops=cost,
         reach=reach,
         level=level,
         powers=_powers(tuner),
@@ -105,14 +144,14 @@ def tune(
     )
 
 
-def _powers(tuner: Tuner) -> dict[str, float]:
+def _powers(tuner: TuningModel) -> dict[str, float]:
     """If the batch was not swept, the rate's are those at a fixed batch."""
-    shape, powers = tuner.bowl.shape, dict[str, float]()
+    shape, powers = tuner.surface.shape, dict[str, float]()
     for name, of_rate, of_batch in (
         ("params", shape.rate_by_size, shape.batch_by_size),
         ("tokens", shape.rate_by_data, shape.batch_by_data),
     ):
-        if tuner.bowl.batch_counts:
+        if tuner.surface.batch_counts:
             powers |= {f"lr_{name}": float(of_rate), f"batch_{name}": float(of_batch)}
         else:
             powers[f"lr_{name}"] = float(of_rate - shape.rate_by_batch * of_batch)
@@ -128,15 +167,15 @@ def _about_edges(sweep: Sweep, edges: tuple[Edge, ...]) -> Iterator[str]:
         )
 
 
-def _cautions(sweep: Sweep, tuner: Tuner, reach: float) -> Iterator[str]:
-    sizes, data = np.exp(tuner.bowl.cells[:2])
+def _cautions(sweep: Sweep, tuner: TuningModel, reach: float) -> Iterator[str]:
+    sizes, data = np.exp(tuner.surface.cells[:2])
     lone = [n for n, v in (("size", sizes), ("amount of data", data)) if count_distinct(v) == 1]
     if lone:
         yield (
             f"The sweep has one {' and one '.join(lone)}, so how the best setting moves with "
             f"{'them' if lone[1:] else 'it'} is the prior's guess. Sweep a second."
         )
-    if not tuner.bowl.batch_counts and count_distinct(sweep.trials.batch) > 1:
+    if not tuner.surface.batch_counts and count_distinct(sweep.trials.batch) > 1:
         yield (
             "No cell tried two batches, so the batch is not tuned. Unless --batch gives another, "
             "the rate is for that of the largest run."

@@ -3,8 +3,11 @@
 import math
 import re
 import unicodedata
+from typing import Any
 
 from foretrain.io.errors import InputError
+
+Number = float | str  # Text is read as a command's option is: "7B", "40%".
 
 _BLANKS = frozenset({"", "-", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none"})
 _LONGEST = 400  # The digits of any float.
@@ -58,3 +61,10 @@ def parse_number(text: str, place: str) -> float:
             f"{place}: {text!r} could be {found[',']:g} or {value:g}. Write it without the comma."
         )
     return value
+
+
+def as_number(value: Any, name: str) -> Any:
+    """A Python call's argument. Text, alone or in a list, is read as a command's option is."""
+    if isinstance(value, list | tuple):
+        return [as_number(each, name) for each in value]
+    return parse_number(value, name) if isinstance(value, str) else value

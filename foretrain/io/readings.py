@@ -2,10 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from foretrain.io.errors import listing
+from foretrain.io.errors import InputError, listing
 
 FORMAT_VERSION = 1
 
@@ -65,3 +65,12 @@ class Reading:
             "notes": list(self.notes),
             "warnings": list(self.warnings),
         }
+
+
+def refuse_reading_again(options: Mapping[str, Any]) -> None:
+    """For a call that was given what a reader returns, or arrays, in place of a file."""
+    if options:
+        raise InputError(
+            f"{listing(options)} would say how to read a file or a DataFrame, and this is neither. "
+            "Give it to the reader, or check its spelling."
+        )

@@ -33,11 +33,10 @@ def _target_options(
 
 
 def _prepare(table: str, report: Path | None) -> None:
-    from foretrain.io import compilation, outputs
+    from foretrain.io import outputs
 
     if report is not None:
         outputs.check_output(report, outputs.PAGES, [table])
-    compilation.enable_compilation_cache()
 
 
 def _write_report(answer: "Comparison | Tuning", path: Path | None) -> None:

@@ -43,16 +43,6 @@ def numbers(**texts: str | None) -> dict[str, Any]:
     }
 
 
-def _pins(texts: list[str]) -> dict[str, float]:
-    pins = {}
-    for text in texts:
-        name, equals, value = (part.strip() for part in text.partition("="))
-        if not equals or name in pins:
-            raise InputError(f"--pin {text}: give each coefficient once, like --pin E=1.7.")
-        pins[name] = parse_number(value, f"--pin {name}")
-    return pins
-
-
 RunsTable = Annotated[
     str,
     typer.Argument(
@@ -106,7 +96,10 @@ def _fit_options(
     pin: Annotated[
         list[str] | None, _fitting("Hold a coefficient, like E=0. Repeatable.", "NAME=X")
     ] = None,
-    resamples: Annotated[str, _fitting("Refits for the coefficients.", "K")] = "1000",
+    resamples: Annotated[
+        str | None,
+        _fitting("Refits for the coefficients: 1000, wherever their intervals are shown.", "K"),
+    ] = None,
     resampling: Annotated[
         str, _fitting("bootstrap, or subsample for 80% subsets.", "NAME")
     ] = "bootstrap",
@@ -116,7 +109,7 @@ def _fit_options(
     """The arguments of `fitting.fit`."""
     return (
         {"law": law, "prior": prior, "objective": objective, "resampling": resampling, "seed": seed}
-        | {"pin": _pins(pin or [])}
+        | {"pin": pin}
         | numbers(delta=delta, resamples=resamples, level=level)
     )
 
@@ -135,19 +128,21 @@ def _fit(
 ) -> "Fit":
     """With `swept`, the table may be a sweep."""
     import fitting
-    from fitting.laws.law_files import load_law
+    from fitting.laws.forms import find_law
     from fitting.tables.sweeps import Sweep, read_ladder_or_sweep
-    from foretrain.io import compilation, outputs
+    from foretrain.io import outputs
 
     law = settings["law"]
     if report is not None:
         outputs.check_output(report, outputs.PAGES, [runs, at, law])
-    compilation.enable_compilation_cache()
+    if law is not None:
+        settings["law"] = find_law(law)
+        reading["variables"] = settings["law"].variables
+    elif not (report or settings["pin"]):  # Then no answer rests on the refits, which need JAX.
+        settings.setdefault("resamples", 0)
     read = fitting.read_runs if swept is None else read_ladder_or_sweep
     table = read(runs, **reading, **swept or {})
     say_what_was_read((table.best_runs if isinstance(table, Sweep) else table).reading)
-    if law and law.endswith(".py"):
-        settings["law"] = load_law(law)
     return fitting.fit(table, **settings)
 
 
@@ -212,8 +207,8 @@ def fit(
     report: Report = None,
 ) -> None:
     """Fit a scaling law to a table of runs."""
-    result = _fit(runs, reading, settings, report)
-    from fitting import summaries
+    result = _fit(runs, reading, {"resamples": 1000} | settings, report)
+    from fitting.laws import summaries
 
     _write_report(result, report)
     print_answer(result.to_dict(), [summaries.of_fit(result)], as_json)
@@ -237,7 +232,7 @@ def predict(
     if bool(target) if at is not None else None in (params, tokens):
         raise InputError("Give either --params and --tokens, or a table of them with --at.")
     result = _fit(runs, reading, settings, report, at)
-    from fitting import summaries
+    from fitting.predict import summaries
 
     if at is None:
         prediction = result.predict(**target, metric=metric)
@@ -291,7 +286,7 @@ def plan(
     limits |= numbers(max_params=max_params, params=params, tokens_per_param=tokens_per_param)
     limits |= numbers(serve_tokens=serve_tokens)
     result = _fit(runs, reading, settings, report, swept=swept)
-    from fitting import summaries
+    from fitting.plan import summaries
 
     chosen = result.plan(**goals, **limits, metric=metric, accelerator=accelerator)
     _write_report(result, report, plan=chosen, metric=metric)
@@ -310,7 +305,7 @@ def backtest(
 ) -> None:
     """Show what each smaller part of the table would have predicted, and what happened."""
     result = _fit(runs, reading, settings, report)
-    from fitting import summaries
+    from fitting.predict import summaries
 
     if not result.backtests:
         raise InputError(

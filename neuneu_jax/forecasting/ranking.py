@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
+from fitting.stats import intervals
+from fitting.stats.best import probability_of_being_best
 from foretrain.io import paths
 from foretrain.io.errors import InputError, listing, suggest
 from foretrain.io.numbers import step_text
@@ -31,9 +32,6 @@ _TASK_CORRELATION = 0.3  # Between the errors of one run's forecasts for two tas
 # The shares of an error's variance that the sweep's other runs do not have too: one is the task's
 # own, and the other is common to the run's tasks. Both are rounded from eight real families.
 _OWN_TO_TASK, _OWN_TO_RUN = 0.63, 0.07
-# Errors follow Student's t with 4 degrees of freedom, whose 90% quantile is this.
-_FREEDOM, _T90 = 4, 1.5332
-_DRAWN_VALUES = 2_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,8 +109,8 @@ def rank(
         warnings.append(f"Not ranked, for lack of {criterion}: {listing(absent)}.")
 
     judged, places = table.pop("judged").to_numpy(bool), min(best, len(runs))
-    half_width = (table["high"] - table["low"]).to_numpy() / 2
-    table["probability"] = probabilities(merit.to_numpy(), half_width, places, correlations)
+    scales = (table["high"] - table["low"]).to_numpy() / 2 / intervals.half_width(0.8)
+    table["probability"] = probability_of_being_best(merit.to_numpy(), scales, correlations, places)
     table["verdict"] = verdicts(table["probability"].to_numpy(), judged, risk, places)
     table.insert(0, "step", whole_if_possible(ends))
     order = np.lexsort((-merit, -table["probability"]))
@@ -142,28 +140,6 @@ def _without_diverged(log: Log, diverged: list[str]) -> Log:
             "the log short with --until."
         )
     return sound
-
-
-def probabilities(
-    merit: np.ndarray, half_width: np.ndarray, best: int, correlations: ArrayLike = 0
-) -> np.ndarray:
-    """Of ending among the `best` highest, with errors of these 80% half-widths.
-
-    `correlations` is a matrix, or one number for every pair.
-    """
-    rng, draws = np.random.default_rng(0), min(max(_DRAWN_VALUES // len(merit), 200), 20_000)
-    # Drawn in order of merit, so that the order of the log's rows does not matter.
-    order = np.lexsort((half_width, merit))
-    scale = np.maximum(half_width[order] / _T90, 1e-9)  # The floor breaks ties fairly.
-    errors = rng.standard_normal((draws, len(merit)))
-    if (correlations := np.asarray(correlations)).ndim:
-        errors = errors @ np.linalg.cholesky(correlations[np.ix_(order, order)]).T
-    else:
-        errors *= np.sqrt(1 - correlations)
-        errors += np.sqrt(correlations) * rng.standard_normal((draws, 1))
-    errors *= np.sqrt(_FREEDOM / rng.chisquare(_FREEDOM, (draws, 1)))
-    winners = np.argpartition(-merit[order] - scale * errors, best - 1, axis=1)[:, :best]
-    return np.bincount(order[winners].ravel(), minlength=len(merit)) / draws
 
 
 def verdicts(probability: np.ndarray, judged: np.ndarray, risk: float, best: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fitting.tables.sweeps import Trials
-from fitting.tune.model import Tuner
+from fitting.tune.model import TuningModel
 from fitting.tune.response_surface import TuningPrior
 from foretrain.io import InputError
 
@@ -62,14 +62,14 @@ def tune(start: Rule, trials: Sequence[Mapping[str, Any]], unit: str) -> dict[st
         rate_by_data=(start.data_power, _POWER_PRIOR),
         rate_by_batch=(0, 1e-6),
     )
-    tuner = Tuner.of(sweep, prior)
+    tuner = TuningModel.of(sweep, prior)
     rule = dataclasses.replace(
         start,
-        width_power=round(float(tuner.bowl.shape.rate_by_size), 3),
-        data_power=round(float(tuner.bowl.shape.rate_by_data), 3),
+        width_power=round(float(tuner.surface.shape.rate_by_size), 3),
+        data_power=round(float(tuner.surface.shape.rate_by_data), 3),
     )
     # Its level is set amid the cells, and never beyond the rates that they tried.
-    width, amount = np.exp(tuner.bowl.origin[:2])
+    width, amount = np.exp(tuner.surface.origin[:2])
     factors = rates / start(widths, data)
     tried = start(width, amount) * np.array([factors.min(), factors.max()])
     best = np.clip(tuner.setting(width, amount, batch=1, level=0.8).lr, *tried)

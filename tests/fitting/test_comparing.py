@@ -6,7 +6,8 @@ import pytest
 from scipy import optimize
 
 import fitting
-from fitting.compare.gaps import Gap, GapPrior, pair_up
+from fitting.compare.gaps import Gap, GapPrior
+from fitting.compare.pairs import pair_up
 
 TARGET = {"params": 3e9, "tokens": 6e10}
 OPTIONS = ["--by", "recipe", "--params", "3B", "--tokens", "60B"]

@@ -146,7 +146,7 @@ def decay(x, time, value):
 
 @pytest.mark.parametrize("lanes", [False, True])
 def test_the_solver_takes_any_problem_and_one_failure_spoils_no_other(lanes, monkeypatch):
-    monkeypatch.setattr("fitting.stats.solver._in_lanes", lambda _: lanes)  # As on an accelerator.
+    monkeypatch.setattr("fitting.stats.batched._in_lanes", lambda _: lanes)  # As on an accelerator.
     time, random = np.linspace(0, 2, 12), np.random.default_rng(0)
     values = 3 * np.exp(-random.uniform(0.5, 3, (20, 1)) * time) + random.normal(0, 0.05, (20, 12))
     values[7, 3] = np.nan

@@ -10,7 +10,6 @@ import pytest
 
 import neuneu_jax
 from foretrain.io import InputError
-from loss_curves import constants
 from loss_curves.schedules import descriptions
 from loss_curves.targets import COLUMNS
 
@@ -275,8 +274,3 @@ def test_real_runs_are_forecast_to_the_documented_error(reference_data):
     errors = found.table.set_index("run").q50 / at.set_index("run").loss - 1
     assert errors.abs().median() < 0.012 and errors.count() == 116
     assert "Diverged" in found.warnings[0] and "lr0.005" in found.warnings[0]
-
-
-def test_the_shipped_constants_are_the_derived_ones(request):
-    derived = json.loads((request.config.rootpath / "benchmarks/curve_constants.json").read_text())
-    assert constants.Constants(**derived["none"]) == constants.SHIPPED

@@ -1,0 +1,5 @@
+"""A released import path, for the `constants` of `tune`."""
+
+from fitting.tune.response_surface import TuningPrior
+
+__all__ = ["TuningPrior"]

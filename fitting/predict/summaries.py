@@ -1,0 +1,86 @@
+"""Predictions and back-tests as sentences and small tables."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fitting.predict.backtests import Backtest
+from fitting.predict.prediction import Prediction
+from fitting.reports.wording import Summary, compute, count, span_text
+
+if TYPE_CHECKING:
+    from fitting.plan.planning import Plan
+
+_PRIORS = {
+    "language": "learnt from ladders of language models",
+    "general": "for classifiers, regressions and very small models",
+}
+BY_THE_LAW = "by the paper's law"
+
+
+def grounds(answer: "Prediction | Plan") -> list[str]:
+    """Which predictor answered, and how it did on this table."""
+    kind = answer.predictor.removesuffix(" prior")
+    used = f"Predicted by the {answer.predictor} alone."
+    if kind in _PRIORS:
+        used = f"Predicted with the {answer.predictor}, {_PRIORS[kind]} (--prior changes it)."
+    return [used, *([str(answer.track_record)] if answer.track_record else [])]
+
+
+def of_prediction(prediction: Prediction) -> Summary:
+    interval = f"{100 * prediction.level:g}% interval"
+    header = ["params", "tokens", "FLOPs", "beyond the runs", "loss", interval]
+    law_differs = prediction.law_differs
+    header += [BY_THE_LAW] * law_differs
+    header += [title for metric in prediction.metrics for title in (metric.column, interval)]
+    rows = []
+    for at in prediction.to_dict()["predictions"]:
+        reach = f"{at['reach']:,.{int(at['reach'] < 10)}f}x" if at["reach"] > 1.05 else "within"
+        row = [count(at["params"]), count(at["tokens"]), compute(at["flops"]), reach]
+        row += [f"{at['loss']:#.4g}", span_text(at["low"], at["high"])]
+        row += [f"{at['law_loss']:#.4g}"] * law_differs
+        for metric in at.get("metrics", {}).values():
+            row += [f"{metric['value']:.4g}", span_text(metric["low"], metric["high"])]
+        rows.append(row)
+    return Summary("The loss to expect of a new run.", header, rows, grounds(prediction))
+
+
+def of_backtests(backtests: Sequence[Backtest], level: float) -> Summary:
+    def defaults(test: Backtest) -> bool:
+        return test.fit.prior is None and not test.prediction.backtested
+
+    rows = []
+    for test in backtests:
+        largest = test.held_out.flops.argmax()
+        at = test.prediction
+        rows.append(
+            (
+                f"1/{test.reach:g}: {len(test.fit.runs):,} runs" + "*" * defaults(test),
+                f"{test.covered.sum():,} of {len(test.covered):,}",
+                f"{np.median(np.abs(test.errors)):.1%}",
+                f"{at.loss[largest]:#.4g}",
+                span_text(at.low[largest], at.high[largest]),
+                f"{test.held_out.loss[largest]:#.4g}",
+            )
+        )
+    remarks = [
+        "The last three columns are for the largest run. The runs of one back-test tend to miss "
+        "together, so coverage scatters widely."
+    ]
+    remarks += grounds(backtests[0].prediction) if backtests else []
+    if any(map(defaults, backtests)):
+        remarks.append("* Too few runs for a back-test of their own: the default width.")
+    return Summary(
+        "Fitted on the runs up to a share of the largest compute, and tested on the rest.",
+        (
+            "fitted on",
+            "covered",
+            "median error",
+            "predicted",
+            f"{100 * level:g}% interval",
+            "observed",
+        ),
+        rows,
+        remarks,
+    )

@@ -1,0 +1,216 @@
+"""The law's errors: how large they are, how runs share them, and what finished runs say of them.
+
+    error(run) = gain x f(run) + trend x g(run) + noise
+
+The gain and the trend are the changes that the law forecasts, and f and g are Gaussian processes
+over runs. Each finished run is forecast from the same share of its steps, and the errors that this
+makes correct the running one, as far as the two are similar. Arrays have a leading axis of steps.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fitting.stats import gaussian_process as gp
+from fitting.stats.arrays import Floats, Inputs
+from loss_curves.constants import Constants
+from loss_curves.law import Curve, Extrapolation, extrapolate
+from loss_curves.smoothing import level_at
+
+_SHAPE_AT = np.linspace(0.25, 1, 8)  # The shares of a run at which schedules are compared.
+_STAGES = 13  # At which the finished runs' errors are taken.
+_MOST_RUNS = 48  # The most similar.
+_LEAST_SIMILARITY = 0.1
+# Another family's errors would mislead. A history counts from nothing to fully as its nearest run's
+# similarity goes between these.
+_TRUSTED_SIMILARITY = (0.35, 0.7)
+_MOST_SCATTER = 0.005  # Beyond it a loss is a batch's, and its level is what is forecast.
+# How many errors the constants count for, when a family's own show larger ones.
+_PRIOR_ERRORS = 4
+_SIZE_TREND = 0.4  # The errors' slope in size that is to be expected, over the errors themselves.
+_MEDIAN_SQUARE = 0.455  # Of a normal deviate.
+
+
+class Outlook(NamedTuple):
+    log_loss: Floats  # (steps,)
+    deviation: Floats  # (steps,)
+    backtest_error: float  # Of the latest level, forecast from half of the steps seen.
+    leans_on: dict[str, float]  # The finished runs' shares in the correction of the end.
+
+
+class History(NamedTuple):
+    """The finished runs that are similar to some running ones, whose inputs are `running`."""
+
+    running: Inputs
+    runs: list[str]
+    inputs: Inputs
+    errors: Floats  # (stages, runs)
+    trust: float
+
+
+def inputs_of(curves: Sequence[Curve], fits: Sequence[Extrapolation]) -> Inputs:
+    """Each is (runs,), but the `gain`, the `trend` and the `scatter`, which are (steps, runs)."""
+
+    def of_one(curve: Curve, fit: Extrapolation) -> dict[str, Floats | float]:
+        schedule = curve.schedule
+        shape = schedule.at(_SHAPE_AT * schedule.end) / schedule.peak
+        return {
+            "run": id(curve),
+            "size": curve.size,
+            "peak": np.log(curve.peak),
+            "steps": np.log(schedule.end),
+            "warmup": np.log(schedule.warmup + 1e-3 * schedule.end),
+            "slope": np.log(fit.slope + 0.005),
+            "level": fit.level,
+            **{f"shape_{index}": share for index, share in enumerate(shape)},
+            "gain": fit.gain,
+            "trend": fit.trend,
+            "scatter": fit.variance + min(curve.bins.scatter, _MOST_SCATTER) ** 2,
+        }
+
+    rows = list(map(of_one, curves, fits))
+    return {name: np.array([row[name] for row in rows]).T for name in rows[0]}
+
+
+def _distance(a: Inputs, b: Inputs, constants: Constants) -> Floats:
+    names = ("peak", "steps", "warmup", "slope", "level")
+    lengths = {name: getattr(constants, f"{name}_length") for name in names}
+    of_shape = constants.shape_length * np.sqrt(len(_SHAPE_AT))
+    return gp.distance(a, b, lengths | {f"shape_{i}": of_shape for i in range(len(_SHAPE_AT))})
+
+
+def kernel(constants: Constants, size: float | None = None) -> gp.Kernel:
+    """With a `size`, the errors may also have a trend in size, which is counted from there."""
+
+    def correlation(a: Inputs, b: Inputs) -> Floats:
+        apart, share = _distance(a, b, constants), constants.similar_share
+        # A smoother kernel for twins would carry a trend in the errors on past the largest size.
+        twins = constants.twin_share * np.exp(-apart)
+        shared = share * np.exp(-apart / constants.similar_length) + (1 - share) * twins
+        by_size = 0 if size is None else _SIZE_TREND**2 * (a["size"] - size) * (b["size"] - size)
+        return np.where(a["run"] == b["run"], 1, shared) + by_size
+
+    return [
+        gp.Term(correlation, lambda at: constants.gain_error * at["gain"]),
+        gp.Term(correlation, lambda at: constants.trend_error * at["trend"]),
+    ]
+
+
+def noise_variance(at: Inputs, constants: Constants) -> Floats:
+    return at["scatter"] + constants.least_error**2
+
+
+def _variance(at: Inputs, constants: Constants) -> Floats:
+    """(steps,): of one run's error, with no history."""
+    return (gp.prior_variance(kernel(constants), at) + noise_variance(at, constants))[:, 0]
+
+
+def process_of(
+    inputs: Inputs, errors: Floats, constants: Constants, size: float | None = None
+) -> gp.GaussianProcess:
+    noise = noise_variance(inputs, constants)
+    return gp.GaussianProcess.of(kernel(constants, size), inputs, noise).given(errors)
+
+
+def backtests(
+    finished: Sequence[Curve], seen: float, stages: Floats, constants: Constants
+) -> tuple[Inputs, Floats]:
+    """From the share `seen` of each run, and the errors (stages, runs) at later shares of it."""
+    cut = [curve.until(seen * curve.step[-1]) for curve in finished]
+    steps = [stages * curve.step[-1] for curve in finished]
+    fits = [extrapolate(*pair, constants) for pair in zip(cut, steps, strict=True)]
+    truth = [level_at(c.step, c.log_loss, at) for c, at in zip(finished, steps, strict=True)]
+    inputs = {**inputs_of(cut, fits), "run": np.array(list(map(id, finished)))}
+    return inputs, np.subtract(truth, [fit.log_loss for fit in fits]).T
+
+
+def outlook(
+    curve: Curve, steps: Floats, finished: Sequence[Curve], constants: Constants
+) -> Outlook:
+    end = max(curve.schedule.end, curve.step[-1])
+    stages = np.linspace(curve.step[-1] / end, 1, _STAGES)
+    # Together, since the law's grid follows the farthest step.
+    whole = extrapolate(curve, np.r_[stages * end, steps], constants)
+    staged, fit = whole.at(slice(_STAGES)), whole.at(slice(_STAGES, None))
+    log_loss, variance = fit.log_loss, _variance(inputs_of([curve], [fit]), constants)
+    error, surprises = _own_backtest(curve, fit.level, constants)
+    count, leans_on = 1.0, {}
+
+    def at_steps(values: Floats) -> Floats:
+        return np.interp(steps / end, stages, values)
+
+    if history := _similar(inputs_of([curve], [staged]), finished, stages[0], stages, constants):
+        own, runs, inputs, errors, trust = history
+        process, before = (
+            process_of(inputs, errors, constants, curve.size),
+            _variance(own, constants),
+        )
+        after = (process.variance(own) + noise_variance(own, constants))[:, 0]
+        # In deviations, so that it follows a sudden cool-down between two stages.
+        shift = trust * process.mean(own)[:, 0] / np.sqrt(before)
+        log_loss = log_loss + at_steps(shift) * np.sqrt(variance)
+        variance *= 1 - trust * (2 - trust) * at_steps(1 - after / before)
+        # The median passes over a stray run.
+        misses, variances = process.leave_one_out()
+        typical = np.median(misses**2 / variances, axis=1) / _MEDIAN_SQUARE
+        surprises = surprises + trust * len(runs) * at_steps(typical)
+        count += trust * len(runs)
+        shares = np.abs(process.weights(own)[-1, 0])
+        leans_on = dict(zip(runs, (shares / max(shares.sum(), 1e-300)).tolist(), strict=True))
+    # Twins make a history's errors look smaller than a new run's are, so it never narrows this.
+    scale = np.maximum((_PRIOR_ERRORS + surprises) / (_PRIOR_ERRORS + count), 1)
+    return Outlook(log_loss, np.sqrt(variance * scale), error, leans_on)
+
+
+def correlations(
+    curves: Sequence[Curve], ends: Floats, finished: Sequence[Curve], constants: Constants
+) -> Floats:
+    """Between the errors at the runs' ends. A history takes away much of what they share."""
+    fits = [extrapolate(c, end[None], constants) for c, end in zip(curves, ends, strict=True)]
+    own, seen = inputs_of(curves, fits), np.median([curve.step[-1] for curve in curves] / ends)
+    if history := _similar(own, finished, seen, np.ones(1), constants):
+        process = process_of(history.inputs, history.errors, constants)
+        covariance = process.covariance(history.running, np.ones(1))
+    else:
+        (covariance,) = gp.prior_covariance(kernel(constants), own, own)
+    covariance += np.diag(noise_variance(own, constants)[0])
+    return covariance / np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal()))
+
+
+def _similar(
+    own: Inputs, finished: Sequence[Curve], seen: float, stages: Floats, constants: Constants
+) -> History | None:
+    usable = [
+        c for c in finished if np.sum(c.until(seen * c.step[-1]).step >= c.schedule.warmup) > 1
+    ]
+    if not usable:
+        return None
+    inputs, errors = backtests(usable, seen, stages, constants)
+
+    def similarity(view: tuple[Inputs, ...]) -> Floats:
+        apart = _distance(gp.as_rows(view[0]), view[1], constants)
+        return np.exp(-apart.min(axis=0) / constants.similar_length)
+
+    # Some families keep the steps of their warm-up, and others its share of the run.
+    as_share = tuple({**at, "warmup": at["warmup"] - at["steps"]} for at in (own, inputs))
+    own, inputs = max((own, inputs), as_share, key=lambda view: np.median(similarity(view)))
+    similarities = similarity((own, inputs))
+    if not (trust := float(np.interp(similarities.max(), _TRUSTED_SIMILARITY, (0, 1)))):
+        return None
+    chosen = np.argsort(-similarities, kind="stable")[:_MOST_RUNS]
+    chosen = chosen[similarities[chosen] >= _LEAST_SIMILARITY]
+    inputs = {name: values[..., chosen] for name, values in inputs.items()}
+    return History(own, [usable[k].run for k in chosen], inputs, errors[:, chosen], trust)
+
+
+def _own_backtest(curve: Curve, level: float, constants: Constants) -> tuple[float, Any]:
+    """The error, and its square in deviations. A curve that the law fits badly shows it here."""
+    half = curve.until(curve.step[-1] / 2)
+    if np.sum(half.step > curve.schedule.warmup) < 3:
+        half = curve.until(curve.step[max(len(curve.step) - 2, 0)])
+    if len(half.step) < 3:
+        return np.nan, 1.0
+    fit = extrapolate(half, curve.bins.step[:1], constants)
+    error = float(fit.log_loss[0] - level)
+    return error, error**2 / _variance(inputs_of([half], [fit]), constants).item()
