@@ -6,7 +6,7 @@ from particlevit_jax.finetuning import finetune
 from particlevit_jax.inference import Tagger, embed, load, score
 from particlevit_jax.jets.arrays import from_four_vectors, read_jets
 from particlevit_jax.jets.download import download
-from particlevit_jax.jets.feed.preparing import prepare
+from particlevit_jax.jets.feed.prepared import prepare
 from particlevit_jax.jets.inspection import inspect
 from particlevit_jax.jets.simulate import simulate
 from particlevit_jax.jets.table import Jets

@@ -58,7 +58,28 @@ class ParticleViTWeights(Family):
         int(description["inputs"]["max_particles"])
 
     def from_pytorch(self, path: epath.Path) -> Weights:
-        return _from_pytorch(path)
+        params = rename_original(state_dict(read_pytorch(path), path))
+        needed = (
+            "embedding.kinematics.kernel",
+            "blocks.0.query_norm.gain",
+            "norm.gain",
+            "head.bias",
+        )
+        if not all(name in params for name in needed):
+            raise WrongNetworkError(
+                f"{path} is not a ParticleViT with the split embedding and a class token. "
+                "Give a checkpoint of ParticleVIT_Embedding."
+            )
+        width = len(params["norm.gain"])
+        architecture = Architecture(
+            width=width,
+            depth=sum(name.endswith("query_norm.gain") for name in params),
+            heads=width // len(params["blocks.0.query_norm.gain"]),
+            classes=len(params["head.bias"]),
+            input_shift=(0.0,) * 4,
+            input_scale=(1.0,) * 4,
+        )
+        return Weights(NETWORK, describe(architecture, (), MAX_PARTICLES), params)
 
 
 def describe(
@@ -92,23 +113,3 @@ def rename_original(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         for name, part in zip(names, np.array_split(array, len(names)), strict=True):
             params[block + name] = (part.T if name.endswith("kernel") else part).astype(np.float32)
     return params
-
-
-def _from_pytorch(path: epath.Path) -> Weights:
-    params = rename_original(state_dict(read_pytorch(path), path))
-    needed = ("embedding.kinematics.kernel", "blocks.0.query_norm.gain", "norm.gain", "head.bias")
-    if not all(name in params for name in needed):
-        raise WrongNetworkError(
-            f"{path} is not a ParticleViT with the split embedding and a class token. "
-            "Give a checkpoint of ParticleVIT_Embedding."
-        )
-    width = len(params["norm.gain"])
-    architecture = Architecture(
-        width=width,
-        depth=sum(name.endswith("query_norm.gain") for name in params),
-        heads=width // len(params["blocks.0.query_norm.gain"]),
-        classes=len(params["head.bias"]),
-        input_shift=(0.0,) * 4,
-        input_scale=(1.0,) * 4,
-    )
-    return Weights(NETWORK, describe(architecture, (), MAX_PARTICLES), params)

@@ -14,6 +14,7 @@ from foretrain.training.family import completed
 from particlevit_jax import finetuning, inference, tagging, task
 from particlevit_jax.checkpoints import ParticleViTWeights
 from particlevit_jax.jets import sample
+from particlevit_jax.jets.simulate import simulate
 from particlevit_jax.losses import JET_LOSSES
 from particlevit_jax.model import ParticleViT
 
@@ -77,23 +78,16 @@ class ParticleViTFamily(ParticleViTWeights):
     def preparation(self, config: ConfigDict) -> Callable[[int | None], None] | None:
         wanted = config.study.simulate
 
-        def simulate_all(workers: int | None) -> None:
-            from particlevit_jax.jets.simulate import CLASSES, simulate
+        def simulate_into(out: str, jets: int, **options: Any) -> None:
+            if jets:
+                terminal.say(f"Simulating {jets:,} jets in {out}.")
+                simulate(out, jets=jets, particles=config.data.max_particles, **options)
 
-            shared = {"particles": config.data.max_particles, "workers": workers}
-            for out, jets, seed, classes in (
-                (config.data.path, wanted.jets, wanted.seed, CLASSES),
-                # Another seed gives other events, which pre-training never sees.
-                (
-                    config.study.tagging.top.path,
-                    wanted.tagging_jets,
-                    wanted.seed + 1,
-                    _TAGGED_CLASSES,
-                ),
-            ):
-                if jets:
-                    terminal.say(f"Simulating {jets:,} jets in {out}.")
-                    simulate(out, jets=jets, seed=seed, classes=classes, **shared)
+        def simulate_all(workers: int | None) -> None:
+            simulate_into(config.data.path, wanted.jets, seed=wanted.seed, workers=workers)
+            # Another seed gives other events, which pre-training never sees.
+            options = {"seed": wanted.seed + 1, "classes": _TAGGED_CLASSES, "workers": workers}
+            simulate_into(config.study.tagging.top.path, wanted.tagging_jets, **options)
 
         return simulate_all if wanted.jets or wanted.tagging_jets else None
 
@@ -104,10 +98,9 @@ class ParticleViTFamily(ParticleViTWeights):
         names = description["class_names"]
         listed = f" ({', '.join(names)})" if len(names) <= 10 else ""
         source = f"The jets are those of {config.data.path}."
-        if config.data.path == sample.NAME or config.study.simulate.jets:
-            hardest = (
-                sample.PARTICLES if config.data.path == sample.NAME else config.data.max_particles
-            )
+        is_sample = config.data.path == sample.NAME
+        if is_sample or config.study.simulate.jets:
+            hardest = sample.PARTICLES if is_sample else config.data.max_particles
             source = (
                 f"The jets were simulated with Pythia 8, without a detector, and cut to their "
                 f"{hardest} hardest particles, so they cannot be compared with published taggers."

@@ -20,11 +20,10 @@ from foretrain.training.family import FamilyLike, find_family
 from foretrain.training.task import Network
 from particlevit_jax import score_files
 from particlevit_jax.checkpoints import ParticleViTWeights
-from particlevit_jax.jets.faults import emptied, find_faults
+from particlevit_jax.jets.faults import doubts, emptied, find_faults
 from particlevit_jax.jets.files import list_files
 from particlevit_jax.jets.formats import SCAN_JETS
 from particlevit_jax.jets.index import Entry, entries_to_score
-from particlevit_jax.jets.plausibility import doubts
 from particlevit_jax.jets.table import COLUMNS, Jets, common_type
 from particlevit_jax.model import ParticleViT
 from particlevit_jax.packing import Packer
@@ -44,10 +43,8 @@ class Tagger:
         enable_compilation_cache()
         family, settings = find_family(family), weights.config["model"]
         identity.require_same(weights.config, family.model_for(settings), "The checkpoint")
-        self.architecture, self._network = (
-            family.architecture_of(settings),
-            family.network(settings),
-        )
+        self.architecture = family.architecture_of(settings)
+        self._network = family.network(settings)
         self.class_names: list[str] = weights.config["class_names"]
         self.features: tuple[str, ...] = self.architecture.features
         self.max_particles: int = weights.config["inputs"]["max_particles"]
@@ -90,9 +87,8 @@ class Tagger:
         return emptied(jets, faults)
 
     def _outputs(self, jets: Jets, headless: bool) -> np.ndarray:
-        width = getattr(
-            self.model.head, "in_features", self.architecture.width
-        )  # A fork's may vary.
+        # A fork's head may take another width.
+        width = getattr(self.model.head, "in_features", self.architecture.width)
         size = width if headless else self.architecture.classes
         found = np.full((len(jets), size), np.nan, np.float32)
         for start in range(0, len(jets), SCAN_JETS):
@@ -191,16 +187,15 @@ def _sound_jets(entries: Sequence[Entry], features: Sequence[str]) -> Iterator[J
     with terminal.progress_bar() as bar:
         task = bar.add_task("Scoring", total=sum(entry.jets for entry in entries))
         for entry in entries:
-            start = 0
             first_faults: dict[int, str] = {}
-            for part in entry.scan():
+            for start, part in entry.scan():
                 for doubt in () if start or has_doubted else doubts(part):
                     has_doubted = True
                     terminal.warn(f"{entry.path}: {doubt}")
                 faults = find_faults(part := part.with_features(features))
                 room = _NAMED_FAULTS - len(named) - len(first_faults)
                 first_faults |= {start + row: faults[row] for row in list(faults)[:room]}
-                start, bad = start + len(part), bad + len(faults)
+                bad += len(faults)
                 yield emptied(part, faults)
                 bar.advance(task, len(part))
             named += entry.named(first_faults)

@@ -78,7 +78,7 @@ def tagging(
         rejections[f"{name}_is_limit"] = found.is_limit
     return Tagging(
         accuracy=float(np.average((score > threshold) == is_signal, weights=weight)),
-        auc=_area(*_survivors(is_signal, score, weight)[:2]),
+        auc=_auc(is_signal, score, weight),
         signal_jets=int(is_signal.sum()),
         background_jets=int((~is_signal).sum()),
         **rejections,
@@ -91,10 +91,8 @@ def rejection(
     """At the first point strictly above `efficiency`, as OmniLearned and LorentzNet take it."""
     check_efficiency(efficiency)
     is_signal, score, weight = _checked(labels, scores, weights)
-    _, signal, thresholds = _survivors(is_signal, score, weight)
-    cut = thresholds[
-        np.argmax(signal[1:] / signal[-1] > min(efficiency + _ROUNDING, 1 - _ROUNDING))
-    ]
+    _, signal, thresholds = _roc(is_signal, score, weight)
+    cut = thresholds[np.argmax(signal[1:] > min(efficiency + _ROUNDING, 1 - _ROUNDING))]
     share, error, is_limit = passing(score[~is_signal] >= cut, weight[~is_signal])
     return Rejection(efficiency, 1 / share, error and error / share**2, is_limit, float(cut))
 
@@ -135,8 +133,7 @@ def roc(
     labels: ArrayLike, scores: ArrayLike, weights: ArrayLike | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The background and the signal efficiency at every distinct threshold, from 0 to 1."""
-    background, signal, _ = _survivors(*_checked(labels, scores, weights))
-    return background / background[-1], signal / signal[-1]
+    return _roc(*_checked(labels, scores, weights))[:2]
 
 
 def one_versus_one_auc(
@@ -150,8 +147,7 @@ def one_versus_one_auc(
     areas, weight = [], _weights(weights, labels)
     for signal, other in itertools.permutations(members, 2):
         both = np.concatenate([members[signal], members[other]])
-        left = _survivors(labels[both] == signal, probabilities[both, signal], weight[both])
-        areas.append(_area(*left[:2]))
+        areas.append(_auc(labels[both] == signal, probabilities[both, signal], weight[both]))
     return float(np.mean(areas))
 
 
@@ -163,10 +159,10 @@ def check_efficiency(efficiency: float) -> None:
         )
 
 
-def _survivors(
+def _roc(
     is_signal: np.ndarray, scores: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The background and the signal that pass each threshold, after a first 0, and the thresholds.
+    """Background and signal efficiency at each threshold, after a first 0, and the thresholds.
 
     Tied jets pass or fail together.
     """
@@ -179,7 +175,7 @@ def _survivors(
     )
     if not (background[-1] > 0 and signal[-1] > 0):
         raise InputError("The weights of a class add up to 0 or less. Give more jets.")
-    return background, signal, ranked[last_of_tie]
+    return background / background[-1], signal / signal[-1], ranked[last_of_tie]
 
 
 def _weights(weights: ArrayLike | None, labels: np.ndarray) -> np.ndarray:
@@ -189,8 +185,9 @@ def _weights(weights: ArrayLike | None, labels: np.ndarray) -> np.ndarray:
     return weight
 
 
-def _area(background: np.ndarray, signal: np.ndarray) -> float:
-    return float(np.trapezoid(signal / signal[-1], background / background[-1]))
+def _auc(is_signal: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    background, signal, _ = _roc(is_signal, scores, weights)
+    return float(np.trapezoid(signal, background))
 
 
 def _checked(

@@ -7,8 +7,7 @@ import math
 import numpy as np
 
 from foretrain.training.task import Batch
-from particlevit_jax.jets.feed.views import JetViews
-from particlevit_jax.jets.table import Jets, ranks
+from particlevit_jax.jets.table import Jets, JetViews, ranks
 
 _SLOT_MULTIPLE = 8  # Vector units like it, and cuDNN needs an even length.
 
@@ -27,7 +26,7 @@ class Packer:
         """For jets like those with `counts` particles. Rows are by default as short as possible,
         because attention costs each slot in proportion to the row's length."""
         slots = np.minimum(counts, max_particles) + 1
-        row_length = row_length or _round_up(max_particles + 1, _SLOT_MULTIPLE)
+        row_length = row_length or _SLOT_MULTIPLE * math.ceil((max_particles + 1) / _SLOT_MULTIPLE)
         short_jet = np.quantile(slots, 0.2)
         return cls(row_length, int(row_length // short_jet), slots.mean(), slots.std())
 
@@ -114,7 +113,3 @@ class Packer:
         while rung < needed:
             rung, gap = math.ceil(rung + gap), 2 * gap
         return max(min(rung, jets), 1)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return value + -value % multiple

@@ -43,14 +43,11 @@ class Tagging(Downstream):
     )
 
     def __init__(self, config: ConfigDict) -> None:
-        for low, high, keys in (
-            (1, 1000, "tagging.evaluations"),
-            (1, 1e18, "tagging.jets tagging.batch_size"),
-            (4, 1000, "tagging.models"),
-            (1e-6, 1e9, "tagging.rate"),
-            (0, 1e30, "simulate.jets simulate.tagging_jets"),
-        ):
-            require_range(config, low, high, *(f"study.{key}" for key in keys.split()))
+        require_range(config, 1, 1000, "study.tagging.evaluations")
+        require_range(config, 1, 1e18, "study.tagging.jets", "study.tagging.batch_size")
+        require_range(config, 4, 1000, "study.tagging.models")
+        require_range(config, 1e-6, 1e9, "study.tagging.rate")
+        require_range(config, 0, 1e30, "study.simulate.jets", "study.simulate.tagging_jets")
         self._base, self._settings = config, config.study.tagging
         if config.study.simulate.tagging_jets and not self._settings.top.path:
             raise InputError("The tagging jets need a folder. Set config.study.tagging.top.path.")

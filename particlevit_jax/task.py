@@ -1,6 +1,5 @@
 """Jet classification as a task for the training loop."""
 
-import dataclasses
 import functools
 
 import jax
@@ -12,11 +11,19 @@ from foretrain.io import InputError, terminal
 from foretrain.training.config import require_choice, require_range
 from particlevit_jax import checkpoints, features
 from particlevit_jax.jets import sample
+from particlevit_jax.jets.faults import doubts
 from particlevit_jax.jets.feed.splits import Splits, open_splits
 from particlevit_jax.jets.feed.stream import LANES, WINDOW_JETS, Stream
-from particlevit_jax.jets.feed.views import JetViews
-from particlevit_jax.jets.plausibility import doubts
-from particlevit_jax.jets.table import COLUMNS, ETA, MAX_PARTICLES, NO_TYPE, PHI, TYPE, Jets
+from particlevit_jax.jets.table import (
+    COLUMNS,
+    ETA,
+    MAX_PARTICLES,
+    NO_TYPE,
+    PHI,
+    TYPE,
+    Jets,
+    JetViews,
+)
 from particlevit_jax.losses import CrossEntropy, by_class
 from particlevit_jax.model import ParticleViT
 from particlevit_jax.packing import Packer
@@ -97,25 +104,14 @@ def task_on(family: training.Family, config: ConfigDict, splits: Splits) -> trai
 
     counts = training_counts(config, splits)
     stream = Stream(splits.sets["train"], config.seed, data.window)
-    packer = Packer.for_jets(
-        counts, min(longest, max(data.particle_limits, default=longest)), data.row_length
-    )
+    longest = min(longest, max(data.particle_limits, default=longest))
+    packer = Packer.for_jets(counts, longest, data.row_length)
     description = checkpoints.describe(architecture, splits.class_names, data.max_particles)
     stated = architecture.flops_per_jet(counts.mean(), np.square(counts).mean())
     return family.task(
         config,
         loss=CrossEntropy(size),
-        batches=_TrainingBatches(
-            stream,
-            packer,
-            config.batch_size,
-            config.seed,
-            data.flips,
-            tuple(data.particle_limits),
-            data.get("prepare", True),
-            data.get("hide_types", 0.0),
-            weighting,
-        ),
+        batches=_TrainingBatches(stream, packer, weighting, config),
         initial_params=initial_params,
         description=description,
         validation=validation,
@@ -224,17 +220,15 @@ def splits_from(config: ConfigDict) -> Splits:
     )
 
 
-@dataclasses.dataclass(frozen=True)
 class _TrainingBatches:
-    stream: Stream
-    packer: Packer
-    size: int
-    seed: int
-    flips: bool
-    particle_limits: tuple[int, ...]
-    prepare: bool
-    hide_types: float
-    weighting: Weighting | None
+    def __init__(
+        self, stream: Stream, packer: Packer, weighting: Weighting | None, config: ConfigDict
+    ) -> None:
+        self.stream, self.packer, self.weighting = stream, packer, weighting
+        self.size, self.seed = config.batch_size, config.seed
+        self.flips, self.particle_limits = config.data.flips, tuple(config.data.particle_limits)
+        self.prepare = config.data.get("prepare", True)
+        self.hide_types = config.data.get("hide_types", 0.0)
 
     def __call__(self, step: int, host: int, hosts: int) -> training.Batch:
         if step and self.prepare:  # The first batch alone is asked for to size a run.

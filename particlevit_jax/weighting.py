@@ -11,9 +11,8 @@ from foretrain.io import InputError
 from foretrain.io.errors import listing, suggest
 from particlevit_jax.jets.feed.corpus import Corpus
 from particlevit_jax.jets.feed.splits import Splits
-from particlevit_jax.jets.feed.views import JetViews
 from particlevit_jax.jets.kinematics import summed
-from particlevit_jax.jets.table import Jets
+from particlevit_jax.jets.table import Jets, JetViews
 
 SUMMED = ("pt", "mass")  # Known of any jet, from its particles.
 _JETS_PER_CELL, _MOST_BINS, _MOST_CELLS = 20, 50, 10**7
@@ -42,7 +41,7 @@ class Weighting:
     edges: tuple[np.ndarray, ...]  # Between the bins of each variable.
     factors: np.ndarray  # (classes, cells)
     shares: dict[int, float]  # Each label's, of the total weight.
-    effective_jets: dict[int, float]  # Of each label: as many unweighted jets are worth as much.
+    effective_jets: float  # As many unweighted jets are worth as much.
 
     def __call__(self, jets: Jets | JetViews) -> np.ndarray:
         cells = _cells(variables(jets, self.names), self.edges, len(jets))
@@ -50,18 +49,16 @@ class Weighting:
         return np.where(jets.counts > 0, own * self.factors[jets.labels.clip(0), cells], 0)
 
     def notes(self, splits: Splits) -> list[str]:
-        notes = []
-        if self.shares[least := min(self.shares, key=self.shares.__getitem__)] < _LEAST_SHARE / len(
-            self.shares
-        ):
+        notes, least = [], min(self.shares, key=self.shares.__getitem__)
+        if self.shares[least] < _LEAST_SHARE / len(self.shares):
             notes.append(
                 f"The class {splits.name_of(least)} has {self.shares[least]:.2g} of the total "
                 "weight, and will hardly be learnt. Reweighting gives the classes equal totals."
             )
-        if (worth := sum(self.effective_jets.values())) < _LEAST_WORTH * len(splits.sets["train"]):
+        if self.effective_jets < _LEAST_WORTH * len(splits.sets["train"]):
             notes.append(
                 f"The weights are so uneven that the {len(splits.sets['train']):,} training jets "
-                f"are worth {worth:,.0f} unweighted ones."
+                f"are worth {self.effective_jets:,.0f} unweighted ones."
             )
         return notes
 
@@ -103,10 +100,8 @@ def weighting_for(
     final = weights * factors[labels, cells]
     sums, squares = (np.bincount(labels, one)[present] for one in (final, final**2))
     effective = sums**2 / squares * len(splits.sets["train"]) / len(labels)
-    by_label = (
-        dict(zip(present.tolist(), v.tolist(), strict=True)) for v in (sums / sums.sum(), effective)
-    )
-    return Weighting(tuple(names), edges, factors, *by_label)
+    shares = dict(zip(present.tolist(), (sums / sums.sum()).tolist(), strict=True))
+    return Weighting(tuple(names), edges, factors, shares, sum(effective.tolist()))
 
 
 def _surveyed(jets: Jets | Corpus) -> Iterator[Jets]:

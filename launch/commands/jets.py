@@ -31,6 +31,7 @@ _JETS = (
 Jets = Annotated[str, typer.Argument(help=_JETS)]
 Rows = Annotated[str, typer.Option(help="The .npz, .parquet or .root file to write.")]
 Out = Annotated[str, typer.Option(help="The folder to write. What it holds is resumed.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Default: one per core.")]
 
 
 def _several(text: str, metavar: str) -> Any:
@@ -84,20 +85,16 @@ def finetune(
         overrides |= parse_overrides(context.args)
         settings = overridden(family.finetune_config(settings), overrides)
         points = [parse_number(point, "--working-points") for point in _split(working_points)]
+        label = int(background) if background and background.isdecimal() else background
         given: dict[str, tuple[Any, Any]] = {
             "seeds": (seeds, 1),
             "from_scratch": (from_scratch, False),
-            "background": (
-                int(background) if background and background.isdecimal() else background,
-                None,
-            ),
+            "background": (label, None),
             "working_points": (points, []),
             "against": (_split(against), []),
             "mass": (mass, None),
         }
-        options: dict[str, Any] = {
-            k: value for k, (value, usual) in given.items() if value != usual
-        }
+        options = {key: value for key, (value, default) in given.items() if value != default}
         results = family.finetune(checkpoint, data, workdir, config=settings, **options)
     if not leader:
         return
@@ -153,7 +150,7 @@ def simulate(
         bool, typer.Option("--underlying-event", help="Multi-parton interactions: 4x slower.")
     ] = False,
     particles: Annotated[int, typer.Option(help="How many of the hardest to keep.")] = 150,
-    workers: Annotated[int | None, typer.Option(min=1, help="Default: one per core.")] = None,
+    workers: Workers = None,
 ) -> None:
     """Simulate jets with Pythia 8, in the OmniLearned layout. Needs the sim extra."""
     import particlevit_jax
@@ -209,7 +206,7 @@ def inspect(
 @jets_app.command()
 def prepare(
     jets: Jets,
-    workers: Annotated[int | None, typer.Option(min=1, help="Default: one per core.")] = None,
+    workers: Workers = None,
     as_json: Json = False,
 ) -> None:
     """Write the copy that training reads fastest, in the cache. It resumes."""

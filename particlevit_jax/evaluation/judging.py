@@ -138,16 +138,14 @@ def figures(test: Scored, asked: Questions) -> tuple[dict[str, Any], dict[str, A
     curves = {}
     for signal in test.signals(asked.background):
         pair = test.pair(signal, asked.background)
-        points = [metrics.rejection(efficiency=e, **pair) for e in asked.working_points]
-        per_class[test.names[signal]] = dataclasses.asdict(
-            metrics.tagging(threshold=0.0, **pair)
-        ) | {
-            "rejections": [
-                dataclasses.asdict(point)
-                | {"threshold": (1 + float(np.tanh(point.threshold / 2))) / 2}
-                for point in points
-            ]
-        }
+        tagging = dataclasses.asdict(metrics.tagging(threshold=0.0, **pair))
+        points = [
+            dataclasses.asdict(metrics.rejection(efficiency=e, **pair))
+            for e in asked.working_points
+        ]
+        for point in points:  # From a margin to a probability.
+            point["threshold"] = (1 + float(np.tanh(point["threshold"] / 2))) / 2
+        per_class[test.names[signal]] = tagging | {"rejections": points}
         curves[test.names[signal]] = metrics.roc(**pair)
     overall: dict[str, Any] = {"loss": float(np.average(losses, weights=test.weights))}
     if len(per_class) == 1:

@@ -63,10 +63,8 @@ def profile_figure(profile: Mapping[str, Any], background: str) -> Figure:
             style: dict[str, Any] = {"color": _colour(index), "fmt": "o", "ms": 4, "lw": 1.2}
             share, error, is_limit = _shares(cut["background_passing"])
             shift = 0.08 * (index - (len(profile["cuts"]) - 1) / 2)  # So that none hides another.
-            at, style["xerr"] = (
-                middles + shift * halves,
-                np.outer([1 + shift, 1 - shift], halves).clip(0),
-            )
+            at = middles + shift * halves
+            style["xerr"] = np.outer([1 + shift, 1 - shift], halves).clip(0)
             upper.errorbar(at, 1 / share, error / share**2, label=_title(cut), **style)
             upper.plot(at[is_limit], 1.12 / share[is_limit], "^", color=_colour(index))
             share, error, is_limit = _shares(cut["signal_passing"])

@@ -90,10 +90,9 @@ class Graph:
         names |= zip(jaxpr.invars, inputs, strict=True)
 
         def named(atom: Any) -> str:
-            is_literal = isinstance(atom, core.Literal)
-            return (
-                self.constant(np.asarray(atom.val, atom.aval.dtype)) if is_literal else names[atom]
-            )
+            if isinstance(atom, core.Literal):
+                return self.constant(np.asarray(atom.val, atom.aval.dtype))
+            return names[atom]
 
         for equation in jaxpr.eqns:
             kind, operands = equation.primitive.name, list(map(named, equation.invars))
@@ -104,9 +103,8 @@ class Graph:
                 results = _RULES[kind](self, _Step(equation), *operands)
             else:
                 raise _unsupported(kind)
-            names |= zip(
-                equation.outvars, [results] if isinstance(results, str) else results, strict=True
-            )
+            results = [results] if isinstance(results, str) else results
+            names |= zip(equation.outvars, results, strict=True)
         return list(map(named, jaxpr.outvars))
 
 
@@ -218,9 +216,8 @@ def _product(g: Graph, s: _Step, left: str, right: str) -> str:
     if (*left_summed, *right_summed, right_rank) == (left_rank - 1, 0, 2) and not left_batch:
         return g.op("MatMul", left, right)
     first, second = string.ascii_lowercase[:left_rank], list(string.ascii_lowercase[-right_rank:])
-    for mine, theirs in zip(
-        (*left_summed, *left_batch), (*right_summed, *right_batch), strict=True
-    ):
+    left_axes, right_axes = (*left_summed, *left_batch), (*right_summed, *right_batch)
+    for mine, theirs in zip(left_axes, right_axes, strict=True):
         second[theirs] = first[mine]
     free = [a for a in first if a not in second] + [b for b in second if b not in first]
     result = "".join([*(first[axis] for axis in left_batch), *free])

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from foretrain.io import InputError, paths
+from particlevit_jax.jets.faults import doubts
 from particlevit_jax.jets.files import list_files
 from particlevit_jax.jets.formats import as_labels
 from particlevit_jax.jets.index import entry_for
-from particlevit_jax.jets.kinematics import to_jets, types_of
-from particlevit_jax.jets.plausibility import doubts
+from particlevit_jax.jets.kinematics import select_particles, to_jets
 from particlevit_jax.jets.table import Jets
 
 
@@ -20,7 +20,7 @@ def read_jets(source: paths.PathLike) -> Jets:
     Bad jets are among them, and those in no class have the label -1.
     """
     entries = map(entry_for, list_files(source).values())
-    return Jets.join([jets for entry in entries for jets in entry.scan()])
+    return Jets.join([jets for entry in entries for _, jets in entry.scan()])
 
 
 def from_four_vectors(
@@ -63,19 +63,8 @@ def from_four_vectors(
             f"labels has shape {np.shape(labels)}. Give one for each of {len(slots)} jets."
         )
 
-    real = flat["energy"] != 0
-    owners = np.repeat(np.arange(len(slots)), slots)[real]
-
-    def stacked(*names: str) -> np.ndarray:
-        return np.stack([flat[name][real] for name in names], axis=1)
-
-    jets = to_jets(
-        stacked("px", "py", "pz", "energy"),
-        np.bincount(owners, minlength=len(slots)),
-        types=types_of({name: flat[name][real] for name in ("pdg_id", "charge") if name in flat}),
-        impact=None if d0 is None else stacked(*impact),
-        labels=None if labels is None else as_labels(labels),
-    )
+    columns, counts = select_particles(flat, slots, flat["energy"] != 0)
+    jets = to_jets(columns, counts, None if labels is None else as_labels(labels))
     for doubt in doubts(jets):
         warnings.warn(doubt, stacklevel=2)
     return jets

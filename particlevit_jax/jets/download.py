@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
+
 import foretrain
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import suggest
@@ -168,6 +170,4 @@ def _fetching(what: str) -> Iterator[None]:
 
 
 def _size(remotes: list[_Remote]) -> str:
-    from rich.filesize import decimal
-
     return decimal(sum(remote.size for remote in remotes))

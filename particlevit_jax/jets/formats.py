@@ -11,8 +11,8 @@ import numpy as np
 
 from foretrain.io import InputError
 from particlevit_jax.jets import sample
-from particlevit_jax.jets.kinematics import to_jets, types_from_flags, types_from_pdg, types_of
-from particlevit_jax.jets.table import BAD_LABEL, COLUMNS, NO_LABEL, Jets
+from particlevit_jax.jets.kinematics import FLAGS, FOUR_VECTOR, TRACK, select_particles, to_jets
+from particlevit_jax.jets.table import BAD_LABEL, COLUMNS, Jets
 
 SUFFIXES = (".h5", ".hdf5", ".npz", ".root", ".parquet")
 SCAN_JETS = 4096
@@ -142,35 +142,49 @@ def readable(dataset: Any) -> Any:
     return dataset
 
 
-def _one_label_each(labels: Any, jets: int, name: str) -> None:
-    if labels is not None and (labels.shape[:1] != (jets,) or labels.ndim > 2):
-        raise LayoutError(f"{name} has shape {labels.shape}, not one label for each of {jets} jets")
+class _Padded(JetFile):
+    """An array (jets, slots, columns), and maybe one of labels."""
+
+    def _set_arrays(self, particles: Any, labels: Any, key: str) -> None:
+        """`key` is the labels' name in the file."""
+        _within_limits(particles.shape)
+        self._particles, self._labels, self.jets = particles, labels, len(particles)
+        if labels is not None and (labels.shape[:1] != (self.jets,) or labels.ndim > 2):
+            raise LayoutError(
+                f"{key} has shape {labels.shape}, not one label for each of {self.jets} jets"
+            )
+
+    def read(self, start: int, stop: int) -> Jets:
+        labels = None if self._labels is None else as_labels(self._labels[start:stop])
+        return self._decode(self._particles[start:stop], labels)
+
+    def _decode(self, padded: np.ndarray, labels: np.ndarray | None) -> Jets:
+        return Jets.from_padded(padded, labels)
 
 
-class _OmniLearned(JetFile):
+def _from_slots(padded: np.ndarray, real: np.ndarray, keys: Sequence[str], labels: Any) -> Jets:
+    """`keys` name the last axis of `padded`."""
+    return to_jets(dict(zip(keys, padded[real].T, strict=True)), real.sum(axis=1), labels)
+
+
+class _OmniLearned(_Padded):
     format = "OmniLearned HDF5"
 
     def __init__(self, file: h5py.File) -> None:
         if not isinstance(file.get("data"), h5py.Dataset):
             raise LayoutError("it has no data")
-        self._data = readable(file["data"])
-        self._labels = readable(file["pid"]) if "pid" in file else None
-        shape = self._data.shape
+        data = readable(file["data"])
+        shape = data.shape
         if len(shape) != 3 or shape[2] not in (4, 5, len(COLUMNS)):
             raise LayoutError(
                 f"data has shape {shape}, not (jets, slots, 4, 5 or 9); "
                 "7 or 13 columns are OmniLearn's older layout, whose columns mean other things"
             )
-        _within_limits(shape)
-        self.jets, self.granule = shape[0], (self._data.chunks or (1,))[0]
-        _one_label_each(self._labels, self.jets, "pid")
+        self._set_arrays(data, readable(file["pid"]) if "pid" in file else None, "pid")
+        self.granule = (data.chunks or (1,))[0]
         self.class_names = tuple(map(str, file.attrs.get("classes", ())))
         own = CORPUS_LABELS if shape[2] == len(COLUMNS) else f"a {shape[2]}-column set"
         self.labelling = ", ".join(self.class_names) or own
-
-    def read(self, start: int, stop: int) -> Jets:
-        labels = None if self._labels is None else as_labels(self._labels[start:stop])
-        return Jets.from_padded(self._data[start:stop], labels)
 
 
 class _TopReference(JetFile):
@@ -198,58 +212,47 @@ class _TopReference(JetFile):
         rows = self._rows[start:stop]
         # The truth columns that follow the particles would give the label away.
         vectors = rows[self._blocks[0]][:, : 4 * self._SLOTS].reshape(-1, self._SLOTS, 4)
-        real = vectors[..., 0] != 0
         labels = as_labels(rows[self._blocks[1]][:, 1]) if len(self._blocks) > 1 else None
-        return to_jets(np.roll(vectors[real], -1, axis=1), real.sum(axis=1), labels=labels)
+        return _from_slots(vectors, vectors[..., 0] != 0, ("energy", "px", "py", "pz"), labels)
 
 
-class _Padded(JetFile):
-    """An array (jets, slots, 4) in a .npz file, and maybe one of labels."""
+class _Npz(_Padded):
+    """Of four columns."""
 
-    _KEYS: tuple[str, str]
+    _KEYS: tuple[str, str]  # Of the particles, and of the labels.
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        particles, labels = self._KEYS
-        _require(arrays, particles)
-        self._particles, self._labels = arrays[particles], arrays.get(labels)
-        if self._particles.ndim != 3 or self._particles.shape[2] != 4:
-            raise LayoutError(
-                f"{particles} has shape {self._particles.shape}, not (jets, slots, 4)"
-            )
-        _within_limits(self._particles.shape)
-        self.jets = self.granule = len(self._particles)
-        _one_label_each(self._labels, self.jets, labels)
+        name, labels_name = self._KEYS
+        _require(arrays, name)
+        particles = arrays[name]
+        if particles.ndim != 3 or particles.shape[2] != 4:
+            raise LayoutError(f"{name} has shape {particles.shape}, not (jets, slots, 4)")
+        self._set_arrays(particles, arrays.get(labels_name), labels_name)
+        self.granule = self.jets
 
 
-class _EnergyFlow(_Padded):
+class _EnergyFlow(_Npz):
     format = "EnergyFlow npz"
     class_names = ("gluon", "quark")
     labelling = "gluon, quark"
     _KEYS = ("X", "y")
 
-    def read(self, start: int, stop: int) -> Jets:
-        padded = self._particles[start:stop]
+    def _decode(self, padded: np.ndarray, labels: np.ndarray | None) -> Jets:
         real = padded[..., 0] != 0
         pt, rapidity, phi, ids = padded[real].astype(np.float64).T
         # Massless, as this set's other users take it.
         directions = [np.cos(phi), np.sin(phi), np.sinh(rapidity), np.cosh(rapidity)]
-        return to_jets(
-            pt[:, None] * np.stack(directions, axis=1),
-            real.sum(axis=1),
-            types=types_from_pdg(ids),
-            labels=None if self._labels is None else as_labels(self._labels[start:stop]),
-        )
+        columns = {key: pt * part for key, part in zip(FOUR_VECTOR, directions, strict=True)}
+        return to_jets(columns | {"pdg_id": ids}, real.sum(axis=1), labels)
 
 
-class _FourVectors(_Padded):
+class _FourVectors(_Npz):
     format = "four-vectors npz"
     labelling = "a set of four-vectors"
     _KEYS = ("four_vectors", "labels")
 
-    def read(self, start: int, stop: int) -> Jets:
-        real = (vectors := self._particles[start:stop]).any(axis=-1)
-        labels = None if self._labels is None else as_labels(self._labels[start:stop])
-        return to_jets(vectors[real], real.sum(axis=1), labels=labels)
+    def _decode(self, padded: np.ndarray, labels: np.ndarray | None) -> Jets:
+        return _from_slots(padded, padded.any(axis=-1), FOUR_VECTOR, labels)
 
 
 class _Sample(JetFile):
@@ -270,8 +273,9 @@ class _Sample(JetFile):
 class _Columnar(JetFile):
     """The `part_*` columns that JetClass, JetClass-II and ParT's conversions share."""
 
+    # In the order of `FOUR_VECTOR`, `FLAGS` and `TRACK`.
     _MOMENTA = ("part_px", "part_py", "part_pz", "part_energy")
-    _FLAGS = ("part_charge", "part_isElectron", "part_isMuon", "part_isPhoton")
+    _FLAGS = ("part_isElectron", "part_isMuon", "part_isPhoton")
     _IMPACT = ("part_d0val", "part_d0err", "part_dzval", "part_dzerr")
     _AXIS = ("jet_eta", "jet_phi")
     _ONE_HOT = tuple(f"label_{name}" for name in _JETCLASS)
@@ -279,16 +283,22 @@ class _Columnar(JetFile):
 
     def _choose_columns(self, present: list[str], path: Path) -> None:
         _require(present, *self._MOMENTA)
-        self._columns = list(self._MOMENTA)
-        for group in (self._FLAGS, self._IMPACT):
-            if any(name in present for name in group if name != "part_charge"):
-                _require(present, *group)  # Half a group would silently lose the other half.
-                self._columns += group
-        self._columns += self._AXIS if set(self._AXIS) <= set(present) else ()
-        if "part_isPhoton" not in present:
-            self._columns += [name for name in ("part_pid", "part_charge") if name in present]
+        self._sources = dict(zip(FOUR_VECTOR, self._MOMENTA, strict=True))
+        # Half a group would silently lose the other half.
+        if set(self._FLAGS).intersection(present):
+            _require(present, "part_charge", *self._FLAGS)
+            self._sources.update(zip(FLAGS, self._FLAGS, strict=True))
+        elif "part_pid" in present:
+            self._sources["pdg_id"] = "part_pid"
+        if "part_charge" in present:
+            self._sources["charge"] = "part_charge"
+        if set(self._IMPACT).intersection(present):
+            _require(present, *self._IMPACT)
+            self._sources.update(zip(TRACK, self._IMPACT, strict=True))
+        # The stored part_deta has its sign flipped for half the jets, so it is not used.
+        self._axis = self._AXIS if set(self._AXIS) <= set(present) else ()
         self._choose_labels(present, path)
-        self._columns += self._labels
+        self._columns = [*self._sources.values(), *self._axis, *self._labels]
 
     def _choose_labels(self, present: list[str], path: Path) -> None:
         """Only JetClass and JetClass-II themselves take their places among the corpus's labels."""
@@ -319,40 +329,17 @@ class _Columnar(JetFile):
             raise LayoutError("part_px is not one list of particles for each entry")
         counts = awkward.to_numpy(awkward.fill_none(awkward.num(table["part_px"]), 0))
 
-        def group(names: Sequence[str]) -> Any:
-            if not names or names[-1] not in self._columns:
-                return None
-            filled = (awkward.fill_none(table[name], np.nan, axis=-1) for name in names)
-            return np.stack([awkward.to_numpy(awkward.flatten(x, axis=None)) for x in filled], 1)
+        def flat(name: str) -> np.ndarray:
+            filled = awkward.fill_none(table[name], np.nan, axis=-1)
+            return awkward.to_numpy(awkward.flatten(filled, axis=None))
 
-        momenta, real = group(self._MOMENTA), slice(None)
-        if not momenta[:, 3].all():  # Padding.
-            real, owners = momenta[:, 3] != 0, np.repeat(np.arange(len(counts)), counts)
-            counts = np.bincount(owners[real], minlength=len(counts))
-
-        def of_particles(*names: str) -> Any:
-            return None if (values := group(names)) is None else values[real]
-
-        if (flags := of_particles(*self._FLAGS)) is not None:
-            types: np.ndarray | None = types_from_flags(*flags.T)
-        else:
-            given = {"pdg_id": of_particles("part_pid"), "charge": of_particles("part_charge")}
-            types = types_of({key: v[:, 0] for key, v in given.items() if v is not None})
-
-        labels = np.full(len(counts), NO_LABEL)
-        if (stored := group(self._labels)) is not None and len(counts):
+        columns = {key: flat(name) for key, name in self._sources.items()}
+        columns, counts = select_particles(columns, counts, columns["energy"] != 0)  # No padding.
+        labels = None
+        if self._labels and len(counts):
+            stored = np.stack([flat(name) for name in self._labels], axis=1)
             labels = as_labels(stored.reshape(len(counts), -1), self._first_label)
-
-        # The stored part_deta has its sign flipped for half the jets, so it is not used.
-        axis = group(self._AXIS)
-        return to_jets(
-            momenta[real],
-            counts,
-            types=types,
-            impact=of_particles(*self._IMPACT),
-            axis=None if axis is None else (axis[:, 0], axis[:, 1]),
-            labels=labels,
-        )
+        return to_jets(columns, counts, labels, axis=[flat(name) for name in self._axis])
 
 
 class _Root(_Columnar):

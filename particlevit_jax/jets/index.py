@@ -57,10 +57,14 @@ class Entry:
     def is_prepared(self) -> bool:
         return not self.jets or os.path.exists(self.copy)  # noqa: PTH110  It must not raise.
 
-    def scan(self) -> Iterator[Jets]:
+    def scan(self) -> Iterator[tuple[int, Jets]]:
+        """Every jet, a bounded number at a time, each part with the row that it starts at."""
         self.check_unchanged()
+        start = 0
         with opened(self.source) as file:
-            yield from file.scan()
+            for jets in file.scan():
+                yield start, jets
+                start += len(jets)
 
     def named(self, faults: Mapping[int, str]) -> list[str]:
         """A sentence for each bad row, with the place where a user finds it."""
@@ -75,9 +79,9 @@ class Entry:
 
     def first_jets(self, count: int) -> Jets:
         with opened(self.source) as file:
-            return (
-                next(file.scan()) if self.must_be_prepared else file.read(0, min(count, self.jets))
-            )
+            if self.must_be_prepared:
+                return next(file.scan())
+            return file.read(0, min(count, self.jets))
 
     def check_unchanged(self) -> None:
         if _stamp(self.path) != self.stamp:

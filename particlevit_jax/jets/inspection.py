@@ -10,12 +10,11 @@ import numpy as np
 
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import listing
-from particlevit_jax.jets.faults import emptied, find_faults
+from particlevit_jax.jets.faults import doubts, emptied, find_faults
 from particlevit_jax.jets.files import Source, list_files, split_of
 from particlevit_jax.jets.formats import UnknownLayoutError
 from particlevit_jax.jets.index import entry_for
 from particlevit_jax.jets.ntuple.description import Described
-from particlevit_jax.jets.plausibility import doubts
 from particlevit_jax.jets.table import COLUMNS, NO_LABEL, TYPE, TYPES, Jets
 
 _BINS = 32
@@ -74,11 +73,11 @@ class _Tally:
         self.doubts: dict[str, str] = {}  # By their first words, so that each is said once.
 
     def add_file(self, source: Source) -> dict[str, Any]:
-        entry, start, bad = entry_for(source), 0, 0
+        entry, bad = entry_for(source), 0
         named: dict[int, str] = {}
         for label, name in enumerate(entry.class_names if entry.description else ()):
             self.labels[label, name] += 0
-        for jets in entry.scan():
+        for start, jets in entry.scan():
             labelled = not entry.description and (jets.labels != NO_LABEL).any()
             faults = find_faults(jets, self.classes if labelled else None, weights=True)
             for row, reason in list(faults.items())[: _NAMED_ROWS_PER_FILE - len(named)]:
@@ -86,7 +85,7 @@ class _Tally:
             for doubt in () if start else doubts(jets):
                 self.doubts.setdefault(doubt[:20], f"{entry.path}: {doubt}")
             self._add_jets(emptied(jets, faults), entry.class_names)
-            start, bad = start + len(jets), bad + len(faults)
+            bad += len(faults)
         self.problems += [f"{problem}." for problem in entry.named(named)]
         self.bad_jets += bad
         self.left_out.update(entry.left_out)
@@ -142,9 +141,8 @@ def inspect(source: paths.PathLike, *, classes: int = 210) -> dict[str, Any]:
             try:
                 files.append({"name": name, "split": split_of(name), **tally.add_file(path)})
             except InputError as error:
-                if isinstance(path, Described) and str(error).startswith(
-                    str(path.description.path)
-                ):
+                described_by = str(path.description.path) if isinstance(path, Described) else None
+                if described_by and str(error).startswith(described_by):
                     raise  # The description's own fault, which each of its files would repeat.
                 tally.problems.append(str(error))
                 if isinstance(error, UnknownLayoutError) and isinstance(path, Path):

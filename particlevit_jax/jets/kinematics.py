@@ -1,26 +1,34 @@
 """From four-vectors and particle identities to the nine columns."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from particlevit_jax.jets.table import COLUMNS, D0, LOG_PT, NO_LABEL, NO_TYPE, TYPE, TYPES, Jets
 
+# The names of particles' quantities, as in a description's [particles].
+POLAR, CARTESIAN = ("pt", "eta", "phi"), ("px", "py", "pz")
+FOUR_VECTOR = (*CARTESIAN, "energy")
+TRACK = ("d0", "d0_error", "dz", "dz_error")
 FLAGS = ("is_electron", "is_muon", "is_photon")
 
+Columns = Mapping[
+    str, np.ndarray
+]  # Each has a value for every particle, one jet's after another's.
 
-def types_of(given: Mapping[str, np.ndarray]) -> np.ndarray | None:
+
+def _types(columns: Columns) -> np.ndarray | int:
     """The type codes from whichever of `pdg_id`, `charge` and the `FLAGS` are given."""
-    if "pdg_id" in given:
-        return types_from_pdg(given["pdg_id"], given.get("charge"))
-    if "charge" not in given:
-        return None
-    flags = (given.get(name, np.zeros(len(given["charge"]))) for name in FLAGS)
-    return types_from_flags(given["charge"], *flags)
+    if "pdg_id" in columns:
+        return _types_from_pdg(columns["pdg_id"], columns.get("charge"))
+    if "charge" not in columns:
+        return NO_TYPE
+    flags = (columns.get(name, np.zeros(len(columns["charge"]))) for name in FLAGS)
+    return _types_from_flags(columns["charge"], *flags)
 
 
-def types_from_flags(
+def _types_from_flags(
     charge: np.ndarray, electron: np.ndarray, muon: np.ndarray, photon: np.ndarray
 ) -> np.ndarray:
     """The type codes of the one fixed table, whichever species a file happens to hold."""
@@ -35,7 +43,7 @@ def types_from_flags(
     )
 
 
-def types_from_pdg(ids: np.ndarray, charge: np.ndarray | None = None) -> np.ndarray:
+def _types_from_pdg(ids: np.ndarray, charge: np.ndarray | None = None) -> np.ndarray:
     """Type codes of PDG ids. All but electrons, muons and photons are hadrons, by their charge.
 
     Without `charge`, the id gives it. An id of 0 then has no type, and one that is not finite
@@ -43,11 +51,11 @@ def types_from_pdg(ids: np.ndarray, charge: np.ndarray | None = None) -> np.ndar
     """
     size, known = np.abs(ids), np.isfinite(ids)
     if charge is not None:
-        types = types_from_flags(charge, size == 11, size == 13, size == 22)
+        types = _types_from_flags(charge, size == 11, size == 13, size == 22)
         return np.where(known, types, np.nan)
     species, inverse = np.unique(np.where(known, ids, 0), return_inverse=True)
     charges = np.array([_charge(int(one)) for one in species.tolist()])[inverse]
-    return np.where(ids == 0, NO_TYPE, types_from_pdg(ids, charges))
+    return np.where(ids == 0, NO_TYPE, _types_from_pdg(ids, charges))
 
 
 @functools.cache
@@ -59,59 +67,67 @@ def _charge(pdg_id: int) -> int:
     return 0 if thirds % 3 else thirds // 3
 
 
-def measured(impact: np.ndarray) -> np.ndarray:
-    """`impact` (particles, 4), with zeros where a value and its error only stand for "no track".
+def track_parameters(columns: Columns) -> np.ndarray:
+    """The `TRACK` columns (particles, 4), with zeros where a value and its error mean "no track".
 
     Such an error is negative or not finite, is 0 beside a value like -1, or repeats one like 999.
     """
+    impact = np.stack([columns[key] for key in TRACK], axis=1)
     value, error = impact[:, ::2], impact[:, 1::2]
     absent = ~((error >= 0) & (error < np.inf)) | ((error >= 99) & (np.abs(value) == error))
     absent |= (error == 0) & ~((value >= 0) | (value > np.floor(value)))
     return np.where(np.repeat(absent, 2, axis=1), 0, impact)
 
 
-def to_jets(
-    momenta: np.ndarray,
-    counts: np.ndarray,
-    *,
-    polar: bool = False,
-    with_mass: bool = False,
-    types: np.ndarray | None = None,
-    impact: np.ndarray | None = None,
-    features: Mapping[str, np.ndarray] | None = None,
-    axis: tuple[np.ndarray, np.ndarray] | None = None,
-    labels: np.ndarray | None = None,
-) -> Jets:
-    """Jets from `momenta` (particles, 4) as px, py, pz and E in GeV, without padding.
+def select_particles(
+    columns: Columns, counts: np.ndarray, mask: np.ndarray
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The columns, and each jet's count, of only the particles in `mask`."""
+    if mask.all():
+        return dict(columns), counts
+    counts = np.diff(np.append(0, np.cumsum(mask))[np.cumsum(counts)], prepend=0)
+    return {key: values[mask] for key, values in columns.items()}, counts
 
-    With `polar` the first three are pT, eta and phi, and `with_mass` the fourth is the mass.
-    `impact` is (particles, 4): d0, its error, dz and its error, in mm. `axis` is each jet's eta
-    and phi; by default, those of the sum of its particles.
+
+def to_jets(
+    columns: Columns,
+    counts: np.ndarray,
+    labels: np.ndarray | None = None,
+    *,
+    features: Columns | None = None,
+    axis: Sequence[np.ndarray] = (),
+) -> Jets:
+    """Jets from particles in GeV and mm, without padding.
+
+    `columns` has `POLAR` or `CARTESIAN` momenta and an `energy` or a `mass`, and may have particle
+    identities and `TRACK`. `axis` is each jet's eta and phi; by default, those of the sum of its
+    particles.
     """
-    a, b, c, energy = np.asarray(momenta, np.float64).T
+    keys = (*(POLAR if "pt" in columns else CARTESIAN), "mass" if "mass" in columns else "energy")
+    a, b, c, energy = (np.asarray(columns[key], np.float64) for key in keys)
     owners, features = np.repeat(np.arange(len(counts)), counts), features or {}
     particles = np.zeros((len(a), len(COLUMNS) + len(features)), np.float32)
     with np.errstate(all="ignore"):  # What is not finite is reported later, with its row.
-        if polar:
+        if "pt" in columns:
             pt, eta, phi, px, py, pz = a, b, c, a * np.cos(c), a * np.sin(c), a * np.sinh(b)
         else:
             px, py, pz, pt = a, b, c, np.hypot(a, b)
             eta, phi = np.arcsinh(pz / pt), np.arctan2(py, px)
-        if with_mass:
+        if "mass" in columns:
             energy = np.sqrt(pt**2 + pz**2 + energy**2)
-        if axis is None:
+        if not axis:
             x, y, z = (np.bincount(owners, part, len(counts)) for part in (px, py, pz))
             axis = np.arcsinh(z / np.hypot(x, y)), np.arctan2(y, x)
         phi = (phi - axis[1][owners] + np.pi) % (2 * np.pi) - np.pi
-        columns = [eta - axis[0][owners], phi, np.log(pt), np.log(energy)]
-        particles[:, :TYPE] = np.stack(columns, axis=1)
+        kinematic = [eta - axis[0][owners], phi, np.log(pt), np.log(energy)]
+        particles[:, :TYPE] = np.stack(kinematic, axis=1)
         for column, values in enumerate(features.values(), len(COLUMNS)):
             particles[:, column] = values
     # A log pT of 0 means padding, so a particle of exactly 1 GeV would be lost.
     particles[particles[:, LOG_PT] == 0, LOG_PT] = 1e-6
-    particles[:, TYPE] = NO_TYPE if types is None else types
-    if impact is not None:
-        particles[:, D0 : len(COLUMNS)] = impact = measured(impact)
+    particles[:, TYPE] = _types(columns)
+    if "d0" in columns:
+        particles[:, D0 : len(COLUMNS)] = impact = track_parameters(columns)
         particles[:, D0 : len(COLUMNS) : 2] = np.tanh(impact[:, ::2])
     if not ((pt[1:] <= pt[:-1]) | (owners[1:] != owners[:-1])).all():
         particles = particles[np.lexsort((-pt, owners))]

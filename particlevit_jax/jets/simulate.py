@@ -15,7 +15,7 @@ import numpy as np
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import suggest
 from foretrain.training.hosts.workers import worker_pool
-from particlevit_jax.jets.kinematics import to_jets, types_from_flags
+from particlevit_jax.jets.kinematics import FOUR_VECTOR, to_jets
 from particlevit_jax.jets.table import MAX_PARTICLES, Jets
 
 FORMAT_VERSION = 1
@@ -206,15 +206,9 @@ def _generate(shard: _Shard, physics: _Physics) -> tuple[Jets, np.ndarray]:
             rows += [(p.px(), p.py(), p.pz(), p.e(), p.charge(), p.idAbs()) for p in members]
             counts.append(len(members))
             events.append(event_number)
-    table = np.array(rows)
-    charge, species = table[:, 4], table[:, 5]
-    jets = to_jets(
-        table[:, :4],
-        np.array(counts),
-        types=types_from_flags(charge, species == 11, species == 13, species == 22),
-        labels=np.full(len(counts), CLASSES.index(shard.kind)),
-    )
-    return jets, np.array(events)
+    columns = dict(zip((*FOUR_VECTOR, "charge", "pdg_id"), np.array(rows).T, strict=True))
+    labels = np.full(len(counts), CLASSES.index(shard.kind))
+    return to_jets(columns, np.array(counts), labels), np.array(events)
 
 
 def _matched(event: Any, finder: Any, kind: str, radius: float) -> list[int]:

@@ -20,6 +20,7 @@ TYPES = (
 NO_TYPE = TYPES.index("none")  # Padding, and particles of a set that records no types.
 NO_LABEL, BAD_LABEL = -1, -2
 MAX_PARTICLES = 150
+_MANY_JETS = 512
 
 
 def ranks(counts: np.ndarray) -> np.ndarray:
@@ -56,18 +57,17 @@ class Jets:
     def take(self, indices: np.ndarray) -> "Jets":
         counts = self.counts[indices]
         sources = np.repeat(self.starts[indices], counts) + ranks(counts)
-        return Jets(self.particles.take(sources, axis=0), counts, *about(self, indices))
+        return Jets(self.particles.take(sources, axis=0), counts, *_per_jet(self, indices))
 
     def hardest(self, limit: int | np.ndarray) -> "Jets":
         """Each jet's `limit` particles of highest pT, whatever order they were stored in."""
         if (self.counts <= limit).all():
             return self
-        owners, log_pt = self.owners, self.particles[:, LOG_PT]
         counts = np.minimum(self.counts, limit)
         sources = np.repeat(self.starts, counts) + ranks(counts)
-        if ((log_pt[1:] > log_pt[:-1]) & (owners[1:] == owners[:-1])).any():
-            sources = np.lexsort((-log_pt, owners))[sources]
-        return Jets(self.particles.take(sources, axis=0), counts, *about(self))
+        if rises_in_pt(self).any():
+            sources = np.lexsort((-self.particles[:, LOG_PT], self.owners))[sources]
+        return Jets(self.particles.take(sources, axis=0), counts, *_per_jet(self))
 
     def with_features(self, names: Sequence[str]) -> "Jets":
         """With only these features, in this order."""
@@ -113,19 +113,87 @@ class Jets:
             np.concatenate([part.counts for part in parts]),
             np.concatenate([part.labels for part in parts]),
             np.concatenate(weights) if weights else None,
-            {name: joined([part.kept[name] for part in parts]) for name in first.kept},
+            {name: _concatenate([part.kept[name] for part in parts]) for name in first.kept},
             first.features,
         )
 
 
-def about(jets: Any, indices: np.ndarray | slice = slice(None)) -> tuple[Any, ...]:
+@dataclasses.dataclass(frozen=True, eq=False)
+class JetViews:
+    """Jets that are only located, in memory or in mapped files, so that a batch copies each once.
+
+    A jet is `counts` rows of `particles`, from the row `starts`.
+    """
+
+    particles: np.ndarray
+    starts: np.ndarray
+    counts: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray | None = None
+    kept: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    features: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @classmethod
+    def of(cls, jets: Jets) -> "JetViews":
+        return cls(jets.particles, jets.starts, jets.counts, *_per_jet(jets))
+
+    @classmethod
+    def join(cls, parts: Sequence["JetViews"]) -> "JetViews":
+        return parts[0] if len(parts) == 1 else cls.of(Jets.join([p.gathered() for p in parts]))
+
+    def take(self, indices: np.ndarray) -> "JetViews":
+        starts, counts = self.starts[indices], self.counts[indices]
+        return JetViews(self.particles, starts, counts, *_per_jet(self, indices))
+
+    def laid_out(self, places: np.ndarray, rows: int) -> np.ndarray:
+        """`rows` of zeros, with each jet's particles from its row in `places`."""
+        source = np.ascontiguousarray(self.particles)
+        target = np.zeros((rows, *source.shape[1:]), source.dtype)
+        if len(self) < _MANY_JETS:
+            within = ranks(self.counts)
+            sources = np.repeat(self.starts, self.counts) + within
+            target[np.repeat(places, self.counts) + within] = source.take(sources, axis=0)
+            return target
+        # Jets of one length are copied whole, which is quicker than a particle at a time.
+        narrow = self.counts.astype(np.min_scalar_type(self.counts.max()))
+        order = np.argsort(narrow, kind="stable")  # A radix sort.
+        starts, places, first = self.starts[order], places[order], 0
+        for count, jets in enumerate(np.bincount(self.counts).tolist()):
+            if count and jets:
+                alike = slice(first, first + jets)
+                _row_spans(target, count)[places[alike]] = _row_spans(source, count)[starts[alike]]
+            first += jets
+        return target
+
+    def gathered(self) -> Jets:
+        ends = np.cumsum(self.counts)
+        particles = self.laid_out(ends - self.counts, int(self.counts.sum()))
+        return Jets(particles, self.counts, *_per_jet(self))
+
+
+def rises_in_pt(jets: Jets) -> np.ndarray:
+    """For each particle but the first: whether it follows a softer one of its own jet."""
+    owners, log_pt = jets.owners, jets.particles[:, LOG_PT]
+    return (log_pt[1:] > log_pt[:-1]) & (owners[1:] == owners[:-1])
+
+
+def _row_spans(table: np.ndarray, rows: int) -> np.ndarray:
+    """A view whose k-th item is the bytes of `rows` rows of `table`, from the k-th."""
+    width = table.shape[1] * table.itemsize
+    return np.ndarray(len(table) + 1 - rows, f"V{rows * width}", table, 0, (width,))
+
+
+def _per_jet(jets: Jets | JetViews, indices: np.ndarray | slice = slice(None)) -> tuple[Any, ...]:
     """The fields that follow `counts`, for those of the jets."""
     weights = None if jets.weights is None else jets.weights[indices]
     kept = {name: values[indices] for name, values in jets.kept.items()}
     return jets.labels[indices], weights, kept, jets.features
 
 
-def joined(columns: Sequence[np.ndarray]) -> np.ndarray:
+def _concatenate(columns: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate(columns, dtype=common_type([c.dtype for c in columns]), casting="unsafe")
 
 

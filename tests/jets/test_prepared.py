@@ -16,6 +16,8 @@ from foretrain.training import folder
 from foretrain.training.hosts import readers
 from particlevit_jax.jets import index
 from particlevit_jax.jets.feed import prepared
+from particlevit_jax.jets.feed.corpus import Corpus
+from particlevit_jax.jets.feed.stream import Stream
 from particlevit_jax.packing import Packer
 
 SETTINGS = {
@@ -104,9 +106,7 @@ def test_placement_is_best_fit_largest_first(seed):
 def test_a_bad_jet_is_named_from_its_prepared_copy_too(corpus):
     entries = index.entries_for(sorted(corpus.iterdir()))
     prepared.prepare_all(entries)
-    stream = particlevit_jax.jets.stream.Stream(
-        particlevit_jax.jets.corpus.Corpus.open({e.path.name: e.path for e in entries}), 0
-    )
+    stream = Stream(Corpus.open({e.path.name: e.path for e in entries}), 0)
     with pytest.raises(InputError, match=r"\.h5, row (5|77): "):
         stream.take(0, 10)
 

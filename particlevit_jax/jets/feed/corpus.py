@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,8 @@ from foretrain.io.errors import listing
 from particlevit_jax.jets import index
 from particlevit_jax.jets.faults import emptied, find_faults
 from particlevit_jax.jets.feed import prepared
-from particlevit_jax.jets.feed.views import JetViews
 from particlevit_jax.jets.files import Files
-from particlevit_jax.jets.table import MAX_PARTICLES, NO_LABEL, Jets, ranks
+from particlevit_jax.jets.table import MAX_PARTICLES, NO_LABEL, Jets, JetViews, ranks
 
 BLOCK_JETS = 128
 FILE, START, COUNT = range(3)
@@ -26,20 +26,14 @@ Groups = tuple[tuple[int, ...], ...]  # For each class, the files' labels that m
 class Corpus:
     entries: tuple[index.Entry, ...]
     blocks: np.ndarray  # int32 (blocks, 3): the file's number, the first row, the number of jets.
-    max_particles: int
-    classes: int | None  # Labels must lie below this; None leaves them unchecked.
-    skip_bad_jets: bool
+    max_particles: int = MAX_PARTICLES
+    classes: int | None = None  # Labels must lie below this; None leaves them unchecked.
+    skip_bad_jets: bool = False
     labels: Groups = ()
 
     @classmethod
-    def open(
-        cls,
-        files: Files,
-        max_particles: int = MAX_PARTICLES,
-        classes: int | None = None,
-        skip_bad_jets: bool = False,
-        labels: Groups = (),
-    ) -> "Corpus":
+    def open(cls, files: Files, **options: Any) -> "Corpus":
+        """`options` are the fields that have defaults."""
         entries = tuple(map(index.entry_for, files.values()))
         sizes = np.array([entry.jets for entry in entries])
         if not sizes.any():
@@ -54,7 +48,7 @@ class Corpus:
         start = ranks(per_file) * BLOCK_JETS
         count = np.minimum(sizes[file] - start, BLOCK_JETS)
         blocks = np.stack([file, start, count], axis=1, dtype=np.int32, casting="unsafe")
-        return cls(entries, blocks, max_particles, classes, skip_bad_jets, labels)
+        return cls(entries, blocks, **options)
 
     def __len__(self) -> int:
         return int(self.blocks[:, COUNT].sum())
@@ -68,7 +62,10 @@ class Corpus:
 
     def load(self) -> Jets:
         """Every jet of every file, in order."""
-        return Jets.join(list(self._scan()))
+        parts = []
+        for file, entry in enumerate(self.entries):
+            parts += [self._screened(jets, file, start) for start, jets in entry.scan()]
+        return Jets.join(parts)
 
     def prepare_what_must_be(self) -> None:
         """The files whose format cannot give a block at a time."""
@@ -108,13 +105,6 @@ class Corpus:
         counts, labels = counts.clip(max=self.max_particles), np.where(kept, labels, NO_LABEL)
         return copies.views(records, counts, labels)
 
-    def _scan(self) -> Iterator[Jets]:
-        for file, entry in enumerate(self.entries):
-            start = 0
-            for jets in entry.scan():
-                yield self._screened(jets, file, start)
-                start += len(jets)
-
     def _screened(self, jets: Jets, file: int, start: int) -> Jets:
         faults = find_faults(jets, None if self.labels else self.classes, weights=True)
         if faults and not self.skip_bad_jets:
@@ -126,9 +116,8 @@ class Corpus:
             )
         if self.labels:
             jets = dataclasses.replace(jets, labels=self._classes(jets.labels))
-            faults |= dict.fromkeys(
-                np.flatnonzero(jets.labels == NO_LABEL).tolist(), "another label"
-            )
+            others = np.flatnonzero(jets.labels == NO_LABEL)
+            faults |= dict.fromkeys(others.tolist(), "another label")
         return emptied(jets, faults).hardest(self.max_particles)
 
     def _classes(self, labels: np.ndarray) -> np.ndarray:

@@ -20,10 +20,8 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 
 def map_together(files: Sequence[Path], row_bytes: int) -> tuple[mmap.mmap, np.ndarray, np.ndarray]:
     """A read-only map, and where each file starts and ends in it. Each starts at a whole row."""
-    sizes, step = (
-        np.array([path.stat().st_size for path in files]),
-        math.lcm(mmap.PAGESIZE, row_bytes),
-    )
+    sizes = np.array([path.stat().st_size for path in files])
+    step = math.lcm(mmap.PAGESIZE, row_bytes)
     padded = sizes + -sizes % step
     starts = np.cumsum(padded) - padded
     # This only reserves the addresses. Dropping it also unmaps the files that are laid over it.

@@ -5,21 +5,24 @@ path, size, time of change and description, so a changed source is prepared anew
 whole or not at all, and a file at a time, so that preparing a corpus resumes.
 """
 
+import concurrent.futures
 import contextlib
 import mmap
 import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from foretrain.io import InputError, locks, paths, terminal
+from foretrain.training.hosts.workers import worker_pool
 from particlevit_jax.jets.faults import find_faults
 from particlevit_jax.jets.feed.mapping import map_together
-from particlevit_jax.jets.feed.views import JetViews
-from particlevit_jax.jets.index import Entry, cache_folder
-from particlevit_jax.jets.table import COLUMNS, LOG_PT, Jets
+from particlevit_jax.jets.files import training_files
+from particlevit_jax.jets.index import Entry, cache_folder, entries_for
+from particlevit_jax.jets.table import COLUMNS, Jets, JetViews, rises_in_pt
 
 # `bad` is any fault but the label's. `unsorted` is particles that do not fall in pT.
 _RECORD = [("start", "<i8"), ("count", "<i4"), ("label", "<i8"), ("bad", "?"), ("unsorted", "?")]
@@ -48,18 +51,15 @@ class Prepared:
         self._first_rows = starts // self._row
         self._tables = ends - self._record.itemsize * np.array([entry.jets for entry in entries])
         for entry, start, table, end in zip(entries, starts, self._tables, ends, strict=True):
-            last = (
-                np.frombuffer(self._map[end - self._record.itemsize : end], self._record)
-                if table >= start
-                else None
-            )
-            if (
-                last is None
-                or (last["start"].item() + last["count"].item()) * self._row != table - start
-            ):
+            if table < start or self._particle_bytes(end) != table - start:
                 raise InputError(
                     f"The prepared copy {entry.copy} is damaged. Delete it, and resume."
                 )
+
+    def _particle_bytes(self, end: int) -> int:
+        """Of the copy that stops at `end`, by its last record."""
+        (last,) = np.frombuffer(self._map[end - self._record.itemsize : end], self._record)
+        return (int(last["start"]) + int(last["count"])) * self._row
 
     def records(self, files: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Of `counts` jets from each of `starts` in each of `files`, as rows of `particles`.
@@ -90,17 +90,36 @@ class Prepared:
         return self.views(records, counts, records["label"].copy()).gathered()
 
 
+def prepare(
+    jets: paths.PathLike, *, datasets: Sequence[str] = (), workers: int | None = None
+) -> dict[str, Any]:
+    """Writes the copies that training reads fastest, in the cache, and leaves the files alone.
+
+    Training does the same on first use, but this takes every core. It resumes, and several hosts
+    may run it together. Returns the `files`, `jets`, `bytes` and `folder`.
+    """
+    entries = entries_for(list(training_files(jets, datasets).values()))
+    if missing := [entry for entry in entries if not entry.is_prepared]:
+        require_room(missing)
+        with terminal.progress_bar() as bar, worker_pool(workers, len(missing)) as pool:
+            started = [pool.submit(_prepare_file, entry, wait=False) for entry in missing]
+            ended = concurrent.futures.as_completed(started)
+            for future in bar.track(ended, len(started), description="Preparing"):
+                future.result()
+        prepare_all(missing)  # Waits for those that other hosts took.
+    return {
+        "files": len(entries),
+        "jets": sum(entry.jets for entry in entries),
+        "bytes": sum(entry.copy.stat().st_size for entry in entries if entry.jets),
+        "folder": str(cache_folder()),
+    }
+
+
 def prepare_all(entries: Sequence[Entry]) -> None:
     """Any number of processes can call this together, and share out the files."""
-    for entry in entries:
-        prepare_unless_busy(entry)
-    for entry in entries:
-        _prepare(entry, wait=True)
-
-
-def prepare_unless_busy(entry: Entry) -> None:
-    with contextlib.suppress(locks.BusyError):
-        _prepare(entry, wait=False)
+    for wait in (False, True):  # First the files that no other process has taken.
+        for entry in entries:
+            _prepare_file(entry, wait)
 
 
 def prepare_if_there_is_room(entries: Sequence[Entry]) -> None:
@@ -113,8 +132,8 @@ def prepare_if_there_is_room(entries: Sequence[Entry]) -> None:
         terminal.warn(f"The jets are read from their own files, which is slower. {error}")
 
 
-def require_room(entries: Sequence[Entry]) -> int:
-    """Returns about how many bytes their copies take."""
+def require_room(entries: Sequence[Entry]) -> None:
+    """For their copies, whose size is estimated from the first jets of a few files."""
     sampled = [entry for entry in entries if entry.jets][:: 1 + len(entries) // 8]
     counts = [entry.first_jets(_SAMPLED_JETS).counts.mean() for entry in sampled]
     row, record = _layout(entries[0])
@@ -126,13 +145,13 @@ def require_room(entries: Sequence[Entry]) -> int:
             f"Prepared, they take {needed / 1e9:.3g} GB, and {cache_folder()} has {free / 1e9:.3g} "
             "GB free. Set XDG_CACHE_HOME to a disk with twice the room that they take."
         )
-    return needed
 
 
-def _prepare(entry: Entry, wait: bool) -> None:
+def _prepare_file(entry: Entry, wait: bool) -> None:
+    """Without `wait`, it leaves a file that another process is preparing."""
     if entry.is_prepared:
         return
-    with contextlib.ExitStack() as stack:
+    with contextlib.suppress(locks.BusyError), contextlib.ExitStack() as stack:
         with paths.writing(entry.copy):
             entry.copy.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locks.locked(entry.copy.with_suffix(".lock"), wait))
@@ -149,22 +168,16 @@ def _write(entry: Entry) -> None:
         scratch.open("wb") as file,
         tempfile.TemporaryFile(dir=entry.copy.parent) as records,
     ):
-        for jets in entry.scan():
+        for _, jets in entry.scan():
             own = np.zeros(len(jets), record)
-            own["start"], own["count"], own["label"] = (
-                particles + jets.starts,
-                jets.counts,
-                jets.labels,
-            )
+            own["start"] = particles + jets.starts
+            own["count"], own["label"] = jets.counts, jets.labels
             own["bad"][list(find_faults(jets, weights=True))] = True
             if jets.weights is not None:
                 own["weight"] = jets.weights
             for column, values in enumerate(jets.kept.values()):
                 own["kept"][:, column] = values
-            owners, log_pt = jets.owners, jets.particles[:, LOG_PT]
-            own["unsorted"][
-                owners[1:][(log_pt[1:] > log_pt[:-1]) & (owners[1:] == owners[:-1])]
-            ] = True
+            own["unsorted"][jets.owners[1:][rises_in_pt(jets)]] = True
             data = jets.particles.astype("<f4").reshape(-1).view(np.uint8).data
             file.writelines(data[at : at + _WRITE] for at in range(0, len(data), _WRITE))
             records.write(own.tobytes())

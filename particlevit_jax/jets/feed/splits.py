@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from particlevit_jax.jets.feed.corpus import Corpus, Groups
 from particlevit_jax.jets.feed.stream import WINDOW_JETS
 from particlevit_jax.jets.files import SPLITS, find_files
 from particlevit_jax.jets.index import Entry, entries_for
-from particlevit_jax.jets.table import MAX_PARTICLES, Jets
+from particlevit_jax.jets.table import Jets
 
 _SURVEYED_BLOCKS = 256
+_Indexed = tuple[tuple[tuple[str, str], Entry], ...]  # Each file's split and name, and its entry.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,36 +46,24 @@ def open_splits(
     datasets: Sequence[str] = (),
     labels: Groups = (),
     hold_out: float = 0.0,
-    max_particles: int = MAX_PARTICLES,
-    classes: int | None = None,
-    skip_bad_jets: bool = False,
     window: int = WINDOW_JETS,
+    **options: Any,
 ) -> Splits:
     """Where the files have no validation or test split, `hold_out` of the jets become it.
 
     That choice does not depend on any run's seed, so all runs are judged on the same jets.
+    `options` are the other fields of `Corpus`.
     """
     found = find_files(source, datasets)
-    named = [(split, name, path) for split in found for name, path in found[split].items()]
-    entries = entries_for([path for *_, path in named])
-    files = tuple(
-        (split, name, entry) for (split, name, _), entry in zip(named, entries, strict=True)
-    )
-    return _open(files, labels, hold_out, max_particles, classes, skip_bad_jets, window)
+    keys = [(split, name) for split in found for name in found[split]]
+    entries = entries_for([found[split][name] for split, name in keys])
+    return _open(tuple(zip(keys, entries, strict=True)), labels, hold_out, window, **options)
 
 
 @functools.lru_cache(maxsize=2)  # A study's runs follow each other on the same jets.
-def _open(
-    files: tuple[tuple[str, str, Entry], ...],
-    labels: Groups,
-    hold_out: float,
-    max_particles: int,
-    classes: int | None,
-    skip_bad_jets: bool,
-    window: int,
-) -> Splits:
-    entries = {name: entry for _, name, entry in files}
-    first = files[0][2]
+def _open(files: _Indexed, labels: Groups, hold_out: float, window: int, **options: Any) -> Splits:
+    entries = {name: entry for (_, name), entry in files}
+    first = files[0][1]
     if first.description and not first.description.classes:
         raise InputError(
             f"{first.description.path} has no classes, which training needs. Add [classes], with "
@@ -89,8 +79,8 @@ def _open(
     small = sum(entry.jets for entry in entries.values()) <= 2 * window
     sets: dict[str, Jets | Corpus] = {}
     for split in SPLITS:
-        if names := {name: entry.source for own, name, entry in files if own == split}:
-            corpus = Corpus.open(names, max_particles, classes, skip_bad_jets, labels)
+        if names := {name: entry.source for (own, name), entry in files if own == split}:
+            corpus = Corpus.open(names, labels=labels, **options)
             if small:
                 jets = corpus.load()
                 sets[split] = jets.take(np.flatnonzero(jets.counts)) if labels else jets
@@ -118,9 +108,8 @@ def _open(
 def _hold_out(
     jets: Jets | Corpus, missing: Sequence[str], fraction: float, first: Entry
 ) -> dict[str, Jets | Corpus]:
-    units, select = (
-        (len(jets), jets.take) if isinstance(jets, Jets) else (len(jets.blocks), jets.subset)
-    )
+    units = len(jets) if isinstance(jets, Jets) else len(jets.blocks)
+    select = jets.take if isinstance(jets, Jets) else jets.subset
     each = round(units * fraction)
     if missing and not 0 < each * len(missing) < units:
         raise InputError(f"{first.path} has too few jets ({len(jets)}) to split. Give more.")

@@ -12,8 +12,7 @@ import numpy as np
 from foretrain.io import InputError
 from particlevit_jax.jets.feed.corpus import COUNT, FILE, START, Corpus
 from particlevit_jax.jets.feed.prepared import prepare_if_there_is_room
-from particlevit_jax.jets.feed.views import JetViews
-from particlevit_jax.jets.table import Jets, ranks
+from particlevit_jax.jets.table import Jets, JetViews, ranks
 
 # A window is read as this many lanes, which take turns to supply a jet. Hosts share out the
 # lanes, so each reads only its own jets, and the order does not depend on how many there are.

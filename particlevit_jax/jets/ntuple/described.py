@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,16 +11,9 @@ import numpy as np
 
 from particlevit_jax.jets import kinematics
 from particlevit_jax.jets.formats import JetFile
+from particlevit_jax.jets.kinematics import CARTESIAN, POLAR, TRACK
 from particlevit_jax.jets.ntuple.branches import Arrays, Ntuple, open_ntuple
-from particlevit_jax.jets.ntuple.description import (
-    CARTESIAN,
-    PER_GEV,
-    PER_MM,
-    POLAR,
-    TRACK,
-    Described,
-    Named,
-)
+from particlevit_jax.jets.ntuple.description import PER_GEV, PER_MM, Described, Named
 from particlevit_jax.jets.ntuple.expressions import Expression
 from particlevit_jax.jets.table import NO_LABEL, Jets, ranks
 
@@ -152,35 +144,23 @@ class DescribedFile(JetFile):
         real = np.repeat(used, entries.counts) & ~_is_padding(values, self._axes)
         if "select" in values:
             real &= _truths(values.pop("select"), self._particles["select"], real)
-        features = [entries.per_particle(expression) for expression in self._features.values()]
-        counts = entries.counts
-        if not real.all():
-            counts = np.diff(np.append(0, np.cumsum(real))[np.cumsum(counts)], prepend=0)
-            values = {key: column[real] for key, column in values.items()}
-            features = [column[real] for column in features]
-
-        def stacked(keys: Sequence[str], per_unit: Any) -> np.ndarray:
-            return (np.stack([values[key] for key in keys], dtype=np.float64) / per_unit).T
-
-        per_gev, is_polar = PER_GEV[self._description.unit], self._axes == POLAR
-        fourth = "energy" if "energy" in values else "mass"
-        scales = np.array([per_gev, *[1.0 if is_polar else per_gev] * 2, per_gev])[:, None]
-        impact = None
-        if "d0" in values:  # Stand-ins for "no track" are whole numbers only in the file's unit.
-            impact = kinematics.measured(stacked(TRACK, 1)) / PER_MM[self._description.length_unit]
+        features = {name: entries.per_particle(one)[real] for name, one in self._features.items()}
+        values, counts = kinematics.select_particles(values, entries.counts, real)
         jets = kinematics.to_jets(
-            stacked((*self._axes, fourth), scales),
-            counts[used],
-            polar=is_polar,
-            with_mass=fourth == "mass",
-            types=kinematics.types_of(values),
-            impact=impact,
-            features=dict(zip(self.features, features, strict=True)),
-            labels=labels[used],
+            self._in_gev_and_mm(values), counts[used], labels[used], features=features
         )
         weights = entries.per_jet(self._weight)[used].astype(np.float64) if self._weight else None
         kept = {name: self._kept(entries, name, kind, used) for name, kind in self.kept}
         return Jets(jets.particles, jets.counts, jets.labels, weights, kept, jets.features)
+
+    def _in_gev_and_mm(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        per_gev, per_mm = PER_GEV[self._description.unit], PER_MM[self._description.length_unit]
+        for key in values.keys() & {"pt", *CARTESIAN, "energy", "mass"}:
+            values[key] = np.divide(values[key], per_gev, dtype=np.float64)
+        if "d0" in values:  # Stand-ins for "no track" are whole numbers only in the file's unit.
+            track = kinematics.track_parameters({k: values[k].astype(np.float64) for k in TRACK})
+            values.update(zip(TRACK, track.T / per_mm, strict=True))
+        return values
 
     def _kept(self, entries: "_Entries", name: str, kind: str, used: np.ndarray) -> np.ndarray:
         values = entries.per_jet(self._keep[name])[used]
@@ -213,10 +193,9 @@ class _Entries:
     ) -> None:
         particles = self._value(first)
         if _depth(particles) not in ((2,) if index else (2, 3)):
-            hint = (
-                "Choose one number of each particle, as in p4[0]" if _depth(particles) > 2 else ""
-            )
-            raise first.error(f"is not a list of particles. {hint or 'Name a branch that is'}")
+            hint = "Choose one number of each particle, as in p4[0]"
+            hint = hint if _depth(particles) > 2 else "Name a branch that is"
+            raise first.error(f"is not a list of particles. {hint}")
         self._first, self._lengths = first, _lengths(particles)
         self.counts = self._lengths[-1]
         if particles.ndim == 3:
@@ -265,9 +244,8 @@ class _Entries:
         if _depth(value) <= len(self._lengths):
             return np.repeat(self.per_jet(expression), self.counts)
         lengths = _lengths(value)
-        if len(lengths) != len(self._lengths) or not all(
-            map(np.array_equal, lengths, self._lengths)
-        ):
+        as_deep = len(lengths) == len(self._lengths)
+        if not (as_deep and all(map(np.array_equal, lengths, self._lengths))):
             raise expression.error(
                 "does not give one value for each particle, as the momenta do. Name a branch of "
                 "the same particles"
@@ -282,7 +260,7 @@ class _Entries:
 
 
 def _branches(expressions: Iterable[Expression | None]) -> set[str]:
-    return set(itertools.chain.from_iterable(one.branches for one in expressions if one))
+    return {name for one in expressions if one for name in one.branches}
 
 
 def _depth(value: Any) -> int:

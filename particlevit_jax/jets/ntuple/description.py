@@ -12,14 +12,12 @@ from typing import Any
 from foretrain.io import InputError
 from foretrain.io.errors import listing, suggest
 from foretrain.io.text_files import open_text
-from particlevit_jax.jets.kinematics import FLAGS
+from particlevit_jax.jets.kinematics import CARTESIAN, FLAGS, POLAR, TRACK
 
 SUFFIX = ".toml"
 FORMAT_VERSION = 1
 PER_GEV = {"GeV": 1.0, "MeV": 1e3, "keV": 1e6, "TeV": 1e-3}
 PER_MM = {"mm": 1.0, "cm": 0.1, "um": 1e3, "m": 1e-3}
-POLAR, CARTESIAN = ("pt", "eta", "phi"), ("px", "py", "pz")
-TRACK = ("d0", "d0_error", "dz", "dz_error")
 _IDENTITY = ("pdg_id", "charge", *FLAGS)
 _PARTICLE_KEYS = (*POLAR, *CARTESIAN, "energy", "mass", *_IDENTITY, *TRACK, "select", "jet")
 _SETTINGS = ("format_version", "files", "tree", "unit", "length_unit", "select", "weight", "keep")

@@ -12,9 +12,8 @@ import numpy as np
 
 from foretrain.io.errors import listing, printable
 from particlevit_jax.jets import formats
-from particlevit_jax.jets.kinematics import FLAGS
+from particlevit_jax.jets.kinematics import CARTESIAN, FLAGS, FOUR_VECTOR, POLAR, TRACK
 from particlevit_jax.jets.ntuple.branches import Ntuple, open_ntuple
-from particlevit_jax.jets.ntuple.description import CARTESIAN, POLAR, TRACK
 
 # How the last word or two of a branch's name spell each key of [particles].
 _SPELLINGS = {
@@ -44,10 +43,8 @@ def draft(path: Path, files: str) -> str:
         types = _types(ntuple)
         particles, others = _particles(types)
         depth = types[next(iter(particles.values()))].ndim if particles else 2
-        per_jet = [
-            name for name, array in types.items() if array.ndim < depth + ("jet" in particles)
-        ]
-        per_jet = [name for name in per_jet if name not in particles.values()]
+        depth += "jet" in particles
+        per_jet = [n for n, a in types.items() if a.ndim < depth and n not in particles.values()]
         particles = particles or _from_columns(ntuple, types)
         unit, classes = _unit(ntuple, particles), _classes(ntuple, per_jet)
         tree = ntuple.tree
@@ -123,12 +120,8 @@ def _particles(types: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
     def likelihood(prefix: str) -> tuple[int, bool, bool, int]:
         is_truth = re.search("gen|truth|aux", prefix) is not None
         named = re.search("part|const|cand|pf|clus|track|flow|^c[_.]", prefix) is not None
-        return (
-            types[next(iter(whole[prefix].values()))].ndim,
-            not is_truth,
-            named,
-            len(whole[prefix]),
-        )
+        depth = types[next(iter(whole[prefix].values()))].ndim
+        return depth, not is_truth, named, len(whole[prefix])
 
     best, *others = sorted(whole, key=likelihood, reverse=True)
     keys = whole[best]
@@ -145,7 +138,7 @@ def _from_columns(ntuple: Ntuple, types: dict[str, Any]) -> dict[str, str]:
             vectors = np.nan_to_num(awkward.to_numpy(awkward.ravel(values))).reshape(-1, 4)
             for order in ((0, 1, 2, 3), (1, 2, 3, 0)):
                 if (vectors[:, order[3]] >= 0.99 * np.abs(vectors).max(axis=1)).all():
-                    keys = zip((*CARTESIAN, "energy"), order, strict=True)
+                    keys = zip(FOUR_VECTOR, order, strict=True)
                     return {key: f"{name}[{column}]" for key, column in keys}
     return {}
 

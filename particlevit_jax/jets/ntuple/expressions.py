@@ -223,11 +223,8 @@ class Expression:
             return ast.Constant(_CONSTANTS[name])
         by_lower = {known.lower(): known for known in self._known}
         nearest = [by_lower[n] for n in difflib.get_close_matches(name.lower(), by_lower, 4, 0.5)]
-        hint = (
-            f"The nearest are {listing(nearest)}"
-            if nearest
-            else f"It has {listing(self._known, 30)}"
-        )
+        hint = f"The nearest are {listing(nearest)}"
+        hint = hint if nearest else f"It has {listing(self._known, 30)}"
         raise self.error(f"names {name}, which {self._path} lacks. {hint}", MissingBranchError)
 
 
