@@ -24,7 +24,7 @@ import particlevit_jax
 from foretrain.io import terminal
 from particlevit_jax import finetuning
 from particlevit_jax.jets.feed.splits import open_splits
-from particlevit_jax.jets.kinematics import summed
+from particlevit_jax.jets.kinematics import pt_and_mass
 from particlevit_jax.jets.table import TYPES
 
 FOLDS, JETS = 5, 2000
@@ -110,7 +110,7 @@ def shapes(jet):
     pairs = np.linalg.norm(places[:, None] - places, axis=-1) * share
     e2, e3 = share @ pairs.sum(axis=1) / 2, np.trace(pairs @ pairs @ pairs) / 6
     ratios = [*np.divide(taus[1:], taus[:-1]), e3 / e2**2, e3 / e2**3]
-    sums = np.concatenate(list(summed(jet).values()))
+    sums = np.concatenate(list(pt_and_mass(jet).values()))
     return [*sums, len(pt), np.linalg.norm(share), e2, *taus, *ratios]
 
 

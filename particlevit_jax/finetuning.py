@@ -74,11 +74,11 @@ def finetune(
     home = paths.writable_folder(workdir)
     if not (home / folder.RECORD).exists():
         folder.refuse_foreign_files(home, RESULTS, REPORT)
-    config = _settled(completed(config or default_config()), checkpoint, data, from_scratch)
+    config = _resolved(completed(config or default_config()), checkpoint, data, from_scratch)
     splits = task.splits_from(config)
     if len(present := splits.labels_present) < 2:
         raise InputError(f"The jets of {data} all have label {present[0]}. Give two classes.")
-    asked = judging.Questions.about(splits, background, working_points, against, mass)
+    options = judging.Options.resolve(splits, background, working_points, against, mass)
 
     runs = {config.seed + k: home / f"seeds/{config.seed + k}" if k else home for k in range(seeds)}
     for seed, run in runs.items():
@@ -86,12 +86,12 @@ def finetune(
         whole = task.build_task(config)
         backbone = {n: v for n, v in whole.initial_params.items() if not n.startswith("head.")}
         training.train(dataclasses.replace(whole, initial_params=backbone), config, run)
-    results = _judge(runs, splits, config, asked)
+    results = _evaluate(runs, splits, config, options)
     largest_on_any_host([0])  # JAX lets a process that has left wait only so long for the rest.
     return results
 
 
-def _settled(
+def _resolved(
     config: ConfigDict, checkpoint: paths.PathLike, data: paths.PathLike, from_scratch: bool
 ) -> ConfigDict:
     """The config with everything filled in that follows from the backbone and the jets."""
@@ -119,8 +119,8 @@ def _settled(
     return config
 
 
-def _judge(
-    runs: dict[int, epath.Path], splits: Splits, config: ConfigDict, asked: judging.Questions
+def _evaluate(
+    runs: dict[int, epath.Path], splits: Splits, config: ConfigDict, options: judging.Options
 ) -> dict[str, Any]:
     """Only now, after every choice has been made, are the test jets looked at."""
     from particlevit_jax.evaluation.report import write_report
@@ -128,9 +128,9 @@ def _judge(
     per_seed, curves = [], []
     dependence: dict[str, Any] = {}  # Of the first seed's tagger.
     for seed, run in runs.items():
-        test = judging.Scored.by(load(run, config), splits, config, asked)
-        figures, rocs = judging.figures(test, asked)
-        dependence = dependence or judging.dependence(test, asked, splits.survey.kept)
+        test = judging.ScoredJets.of(load(run, config), splits, config, options)
+        figures, rocs = judging.figures(test, options)
+        dependence = dependence or judging.dependence(test, options, splits.survey.kept)
         summary = paths.read_json(run / folder.SUMMARY)
         chosen = {key: summary[key] for key in ("selected_step", "val_loss")}
         per_seed.append({"seed": seed, **chosen, **figures})
@@ -141,7 +141,7 @@ def _judge(
     keys = [key for key in FIGURES if key in per_seed[0]]
     values = {key: [one[key] for one in per_seed] for key in keys}
     is_weighted = splits.survey.weights is not None
-    is_comparable = asked.background == 0 and not is_weighted
+    is_comparable = options.background == 0 and not is_weighted
     results = {
         "format_version": FORMAT_VERSION,
         **{key: float(np.mean(values[key])) for key in keys},
@@ -151,7 +151,7 @@ def _judge(
         "jets": {name: len(jets) for name, jets in splits.sets.items()}
         | {"test": len(test.labels)},
         "class_names": test.names,
-        "background": test.names[asked.background],
+        "background": test.names[options.background],
         "features": list(splits.survey.features),
         "weighted": is_weighted,
         "reweighted": list(config.data.reweight),

@@ -20,7 +20,7 @@ from foretrain.training.family import FamilyLike, find_family
 from foretrain.training.task import Network
 from particlevit_jax import score_files
 from particlevit_jax.checkpoints import ParticleViTWeights
-from particlevit_jax.jets.faults import doubts, emptied, find_faults
+from particlevit_jax.jets.faults import find_faults, mask_bad_jets, plausibility_warnings
 from particlevit_jax.jets.files import list_files
 from particlevit_jax.jets.formats import SCAN_JETS
 from particlevit_jax.jets.index import Entry, entries_to_score
@@ -84,7 +84,7 @@ class Tagger:
             row, reason = next(iter(faults.items()))
             message = f"{len(faults)} bad jet(s) get NaN. The first, in row {row}, has {reason}."
             warnings.warn(message, stacklevel=3)
-        return emptied(jets, faults)
+        return mask_bad_jets(jets, faults)
 
     def _outputs(self, jets: Jets, headless: bool) -> np.ndarray:
         # A fork's head may take another width.
@@ -164,7 +164,7 @@ def _write(
     about = {"class_names": tagger.class_names, "files": list(named), "jets_per_file": sizes}
 
     def parts() -> Iterator[score_files.Columns]:
-        for jets in _sound_jets(entries, tagger.features):
+        for jets in _screened_jets(entries, tagger.features):
             found = tagger._outputs(jets, headless)
             yield {column: found if headless else softmax(found), **jets.kept}
 
@@ -180,25 +180,25 @@ def _write(
     return sum(sizes)
 
 
-def _sound_jets(entries: Sequence[Entry], features: Sequence[str]) -> Iterator[Jets]:
+def _screened_jets(entries: Sequence[Entry], features: Sequence[str]) -> Iterator[Jets]:
     """Every jet in order, the bad ones emptied. It warns of those, and of doubtful units."""
     named: list[str] = []
-    bad, has_doubted = 0, False
+    bad, has_warned = 0, False
     with terminal.progress_bar() as bar:
         task = bar.add_task("Scoring", total=sum(entry.jets for entry in entries))
         for entry in entries:
             first_faults: dict[int, str] = {}
             for start, part in entry.scan():
-                for doubt in () if start or has_doubted else doubts(part):
-                    has_doubted = True
-                    terminal.warn(f"{entry.path}: {doubt}")
+                for warning in () if start or has_warned else plausibility_warnings(part):
+                    has_warned = True
+                    terminal.warn(f"{entry.path}: {warning}")
                 faults = find_faults(part := part.with_features(features))
                 room = _NAMED_FAULTS - len(named) - len(first_faults)
                 first_faults |= {start + row: faults[row] for row in list(faults)[:room]}
                 bad += len(faults)
-                yield emptied(part, faults)
+                yield mask_bad_jets(part, faults)
                 bar.advance(task, len(part))
-            named += entry.named(first_faults)
+            named += entry.describe_faults(first_faults)
     if bad:
         terminal.warn(f"{bad:,} bad jet(s) have rows of NaN, such as {'; '.join(named)}.")
 

@@ -246,12 +246,12 @@ def _cpu_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 @_cpu_product.defjvp
-def _cpu_product_change(inputs: Any, changes: Any) -> tuple[jax.Array, jax.Array]:
+def _cpu_product_jvp(inputs: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The usual rule. Without the barriers, XLA redoes elementwise work inside slow transposes."""
-    (x, kernel), (x_change, kernel_change) = inputs, changes
+    (x, kernel), (x_tangent, kernel_tangent) = inputs, tangents
     transposed = jax.lax.optimization_barrier(x.T)
-    change = x_change @ kernel + jnp.einsum("kn,km->nm", transposed, kernel_change)
-    return x @ kernel, jax.lax.optimization_barrier(change)
+    tangent = x_tangent @ kernel + jnp.einsum("kn,km->nm", transposed, kernel_tangent)
+    return x @ kernel, jax.lax.optimization_barrier(tangent)
 
 
 def _call(block: Any, *inputs: jax.Array) -> jax.Array:

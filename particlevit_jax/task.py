@@ -11,7 +11,7 @@ from foretrain.io import InputError, terminal
 from foretrain.training.config import require_choice, require_range
 from particlevit_jax import checkpoints, features
 from particlevit_jax.jets import sample
-from particlevit_jax.jets.faults import doubts
+from particlevit_jax.jets.faults import plausibility_warnings
 from particlevit_jax.jets.feed.splits import Splits, open_splits
 from particlevit_jax.jets.feed.stream import LANES, WINDOW_JETS, Stream
 from particlevit_jax.jets.table import (
@@ -126,7 +126,7 @@ def task_on(family: training.Family, config: ConfigDict, splits: Splits) -> trai
 
 def notes_on(config: ConfigDict, splits: Splits) -> list[str]:
     """What a user should know of these jets before trusting a model trained on them."""
-    notes = doubts(splits.survey)
+    notes = plausibility_warnings(splits.survey)
     if no_class := sum(entry.left_out.get("no_class", 0) for entry in splits.files.values()):
         notes.append(f"{no_class:,} jets are in no class, and are left out.")
     if any(entry.description for entry in splits.files.values()):

@@ -11,12 +11,13 @@ from foretrain.io import InputError
 from foretrain.io.errors import listing, suggest
 from particlevit_jax.jets.feed.corpus import Corpus
 from particlevit_jax.jets.feed.splits import Splits
-from particlevit_jax.jets.kinematics import summed
+from particlevit_jax.jets.kinematics import pt_and_mass
 from particlevit_jax.jets.table import Jets, JetViews
 
 SUMMED = ("pt", "mass")  # Known of any jet, from its particles.
 _JETS_PER_CELL, _MOST_BINS, _MOST_CELLS = 20, 50, 10**7
-_LEAST_SHARE, _LEAST_WORTH = 0.02, 0.5  # Of an even share, and of the jets. Less is worth a note.
+_LEAST_SHARE = 0.02  # Of an even share of the weight. Less is worth a note.
+_LEAST_EFFECTIVE = 0.5  # Effective jets for each jet. Likewise.
 _SURVEYED_BLOCKS, _BLOCKS_AT_ONCE = 4096, 128
 
 
@@ -29,7 +30,7 @@ def variables(jets: Jets | JetViews, names: Sequence[str]) -> list[np.ndarray]:
             "add it to the description's `keep`."
         )
     if not known.keys() >= set(names):
-        known = summed(jets if isinstance(jets, Jets) else jets.gathered()) | known
+        known = pt_and_mass(jets if isinstance(jets, Jets) else jets.gathered()) | known
     return [known[name].astype(np.float64) for name in names]
 
 
@@ -55,7 +56,7 @@ class Weighting:
                 f"The class {splits.name_of(least)} has {self.shares[least]:.2g} of the total "
                 "weight, and will hardly be learnt. Reweighting gives the classes equal totals."
             )
-        if self.effective_jets < _LEAST_WORTH * len(splits.sets["train"]):
+        if self.effective_jets < _LEAST_EFFECTIVE * len(splits.sets["train"]):
             notes.append(
                 f"The weights are so uneven that the {len(splits.sets['train']):,} training jets "
                 f"are worth {self.effective_jets:,.0f} unweighted ones."
@@ -93,9 +94,9 @@ def weighting_for(
                 "spectrum. Choose other variables, or lower config.data.reweight_bins."
             )
         # Of all common spectra, the harmonic mean of theirs leaves the weights least scattered.
-        rarities = totals[:, None] / spectra[present][:, shared]
+        inverses = totals[:, None] / spectra[present][:, shared]
         factors *= 0
-        factors[np.ix_(present, shared)] = rarities / rarities.sum(axis=0) / totals[:, None]
+        factors[np.ix_(present, shared)] = inverses / inverses.sum(axis=0) / totals[:, None]
     factors /= np.mean(weights * factors[labels, cells])
     final = weights * factors[labels, cells]
     sums, squares = (np.bincount(labels, one)[present] for one in (final, final**2))

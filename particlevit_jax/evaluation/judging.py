@@ -25,7 +25,7 @@ _RANDOM_CUTS = 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Questions:
+class Options:
     """What is asked of a trained tagger. None of it changes the training."""
 
     background: int
@@ -34,14 +34,14 @@ class Questions:
     mass: str
 
     @classmethod
-    def about(
+    def resolve(
         cls,
         splits: Splits,
         background: int | str | None,
         working_points: Sequence[float],
         against: Sequence[str],
         mass: str,
-    ) -> "Questions":
+    ) -> "Options":
         """With the defaults filled in, and checked before anything trains."""
         for point in working_points:
             metrics.check_efficiency(point)
@@ -76,7 +76,7 @@ def _background(splits: Splits, given: int | str | None) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scored:
+class ScoredJets:
     """The test jets."""
 
     names: list[str]  # Of the classes.
@@ -86,11 +86,14 @@ class Scored:
     logits: np.ndarray
 
     @classmethod
-    def by(cls, tagger: Tagger, splits: Splits, config: ConfigDict, asked: Questions) -> "Scored":
+    def of(
+        cls, tagger: Tagger, splits: Splits, config: ConfigDict, options: Options
+    ) -> "ScoredJets":
         """Every process scores a share, and gets all."""
         stream = Stream(splits.sets["test"], seed=0, window=config.data.window)
         total, parts = min(len(splits.sets["test"]), config.finetune.test_jets), []
-        host, hosts, names = jax.process_index(), jax.process_count(), [*asked.against, asked.mass]
+        host, hosts = jax.process_index(), jax.process_count()
+        names = [*options.against, options.mass]
         for start in range(0, total, SCAN_JETS):
             jets, positions = stream.take(start, min(start + SCAN_JETS, total), host, hosts)
             jets = jets.take(real := np.flatnonzero(jets.counts))
@@ -130,18 +133,18 @@ class Scored:
         }
 
 
-def figures(test: Scored, asked: Questions) -> tuple[dict[str, Any], dict[str, Any]]:
+def figures(test: ScoredJets, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     """The figures of one tagger, and the ROC curve of each signal class."""
     labels, logits = test.labels, test.logits
     losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(labels)), labels]
     per_class: dict[str, dict[str, Any]] = {}
     curves = {}
-    for signal in test.signals(asked.background):
-        pair = test.pair(signal, asked.background)
+    for signal in test.signals(options.background):
+        pair = test.pair(signal, options.background)
         tagging = dataclasses.asdict(metrics.tagging(threshold=0.0, **pair))
         points = [
             dataclasses.asdict(metrics.rejection(efficiency=e, **pair))
-            for e in asked.working_points
+            for e in options.working_points
         ]
         for point in points:  # From a margin to a probability.
             point["threshold"] = (1 + float(np.tanh(point["threshold"] / 2))) / 2
@@ -156,27 +159,27 @@ def figures(test: Scored, asked: Questions) -> tuple[dict[str, Any], dict[str, A
     return overall | {"signals": per_class}, curves
 
 
-def dependence(test: Scored, asked: Questions, kept: Collection[str]) -> dict[str, Any]:
+def dependence(test: ScoredJets, options: Options, kept: Collection[str]) -> dict[str, Any]:
     """How fixed cuts fare across each variable, and what they do to the background's mass."""
-    signals = test.signals(asked.background)[:_MOST_SIGNALS]
-    points = asked.working_points if len(signals) == 1 else asked.working_points[:1]
-    is_background = test.labels == asked.background
+    signals = test.signals(options.background)[:_MOST_SIGNALS]
+    points = options.working_points if len(signals) == 1 else options.working_points[:1]
+    is_background = test.labels == options.background
     cuts = []
     for signal in signals:
         for point in points:
-            found = metrics.rejection(efficiency=point, **test.pair(signal, asked.background))
-            passes = test.margins(signal, asked.background) >= found.threshold
+            found = metrics.rejection(efficiency=point, **test.pair(signal, options.background))
+            passes = test.margins(signal, options.background) >= found.threshold
             title = {"signal": test.names[signal], "efficiency": point}
             cuts.append((title, test.labels == signal, passes))
     profiles = {
         name: _profile(test.variables[name], test.weights, is_background, cuts)
-        for name in asked.against
+        for name in options.against
     }
-    sculpting = _sculpting(test.variables[asked.mass], test.weights, is_background, cuts)
+    sculpting = _sculpting(test.variables[options.mass], test.weights, is_background, cuts)
     titles = {n: n if n in kept else f"Jet {n}, from its particles (GeV)" for n in test.variables}
     return {
         "profiles": {n: {"title": titles[n], **one} for n, one in profiles.items() if one},
-        "sculpting": sculpting and {"title": titles[asked.mass], **sculpting},
+        "sculpting": sculpting and {"title": titles[options.mass], **sculpting},
     }
 
 
@@ -231,12 +234,12 @@ def _sculpting(
     for title, is_signal, passes in cuts:
         left = background[passes[background]]
         draws = (random.choice(background, len(left), replace=False) for _ in range(_RANDOM_CUTS))
-        by_chance = float(np.mean([_divergence(before, spectrum(one)) for one in draws]))
+        by_chance = float(np.mean([_jensen_shannon(before, spectrum(one)) for one in draws]))
         after.append(
             title
             | {"jets": len(left), "spectrum": spectrum(left).tolist()}
             | {"signal_spectrum": spectrum(is_signal & finite).tolist()}
-            | {"divergence": _divergence(before, spectrum(left)) if len(left) else None}
+            | {"divergence": _jensen_shannon(before, spectrum(left)) if len(left) else None}
             | {"divergence_by_chance": by_chance if len(left) else None}
         )
     return {
@@ -247,7 +250,7 @@ def _sculpting(
     }
 
 
-def _divergence(one: np.ndarray, other: np.ndarray) -> float:
+def _jensen_shannon(one: np.ndarray, other: np.ndarray) -> float:
     """Jensen and Shannon's, in bits: 0 for equal spectra, and 1 for those that do not overlap."""
     mean = (one + other) / 2
     return sum(float(p[p > 0] @ np.log2(p[p > 0] / mean[p > 0])) for p in (one, other)) / 2

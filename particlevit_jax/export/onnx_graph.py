@@ -100,7 +100,7 @@ class Graph:
                 inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
                 results: Any = self._inline(inner, operands)
             elif kind in _RULES:
-                results = _RULES[kind](self, _Step(equation), *operands)
+                results = _RULES[kind](self, _Equation(equation), *operands)
             else:
                 raise _unsupported(kind)
             results = [results] if isinstance(results, str) else results
@@ -108,7 +108,7 @@ class Graph:
         return list(map(named, jaxpr.outvars))
 
 
-class _Step:
+class _Equation:
     """An equation of the traced program."""
 
     def __init__(self, equation: Any) -> None:
@@ -127,12 +127,12 @@ def _unsupported(what: str) -> InputError:
     )
 
 
-def _same(kind: str) -> Callable[..., str]:
+def _elementwise(kind: str) -> Callable[..., str]:
     return lambda g, s, *operands: g.op(kind, *operands)
 
 
 def _logical(kind: str) -> Callable[..., str]:
-    def rule(g: Graph, s: _Step, *operands: str) -> str:
+    def rule(g: Graph, s: _Equation, *operands: str) -> str:
         if s.out.dtype != bool:
             raise _unsupported(f"bitwise {kind.lower()}")
         return g.op(kind, *operands)
@@ -140,7 +140,7 @@ def _logical(kind: str) -> Callable[..., str]:
     return rule
 
 
-def _select(g: Graph, s: _Step, which: str, no: str, *others: str) -> str:
+def _select(g: Graph, s: _Equation, which: str, no: str, *others: str) -> str:
     if s.inputs[0].dtype != bool:
         raise _unsupported("select_n with an index")
     if s.out.dtype != bool:
@@ -149,7 +149,7 @@ def _select(g: Graph, s: _Step, which: str, no: str, *others: str) -> str:
 
 
 def _reduce(kind: str) -> Callable[..., str]:
-    def rule(g: Graph, s: _Step, x: str) -> str:
+    def rule(g: Graph, s: _Equation, x: str) -> str:
         if not (axes := list(s.params["axes"])):
             return x
         if kind == "ReduceSum":
@@ -161,22 +161,22 @@ def _reduce(kind: str) -> Callable[..., str]:
     return rule
 
 
-def _broadcast(g: Graph, s: _Step, x: str) -> str:
+def _broadcast(g: Graph, s: _Equation, x: str) -> str:
     new = [axis for axis in range(s.out.ndim) if axis not in s.params["broadcast_dimensions"]]
     return g.op("Expand", g.op("Unsqueeze", x, new) if new else x, g.shape(s.out.shape))
 
 
-def _reshape(g: Graph, s: _Step, x: str) -> str:
+def _reshape(g: Graph, s: _Equation, x: str) -> str:
     x = g.op("Transpose", x, perm=order) if (order := s.params.get("dimensions")) else x
     return g.op("Reshape", x, g.shape(s.out.shape))
 
 
-def _slice(g: Graph, s: _Step, x: str) -> str:
+def _slice(g: Graph, s: _Equation, x: str) -> str:
     ends = (g.shape(s.params[key]) for key in ("start_indices", "limit_indices"))
     return g.op("Slice", x, *ends, range(s.out.ndim), s.params["strides"] or [1] * s.out.ndim)
 
 
-def _dynamic_slice(g: Graph, s: _Step, x: str, *starts: str) -> str:
+def _dynamic_slice(g: Graph, s: _Equation, x: str, *starts: str) -> str:
     start = g.op("Concat", *(g.op("Reshape", g.cast(i, np.int64), [1]) for i in starts), axis=0)
     return _window(g, x, start, s.out.shape, range(s.out.ndim))
 
@@ -188,12 +188,12 @@ def _window(g: Graph, x: str, start: str, sizes: Sequence[Any], axes: Sequence[i
     return g.op("Slice", x, start, g.op("Add", start, g.shape(sizes)), axes)
 
 
-def _split(g: Graph, s: _Step, x: str) -> list[str]:
+def _split(g: Graph, s: _Equation, x: str) -> list[str]:
     outputs = [f"Split_{len(g.nodes)}_{part}" for part in range(len(s.params["sizes"]))]
     return g.ops("Split", outputs, x, g.shape(s.params["sizes"]), axis=int(s.params["axis"]))
 
 
-def _pad(g: Graph, s: _Step, x: str, value: str) -> str:
+def _pad(g: Graph, s: _Equation, x: str, value: str) -> str:
     before, after, between = zip(*s.params["padding_config"], strict=True)
     if any(between):
         raise _unsupported("pad between elements")
@@ -202,14 +202,14 @@ def _pad(g: Graph, s: _Step, x: str, value: str) -> str:
     return g.cast(padded, s.out.dtype)
 
 
-def _counting(g: Graph, shape: Sequence[Any], axis: int) -> str:
+def _iota(g: Graph, shape: Sequence[Any], axis: int) -> str:
     """0, 1, ... along `axis`, in int64."""
     steps = g.op("Range", 0, g.op("Squeeze", g.shape([shape[axis]])), 1)
     along = [size if other == axis else 1 for other, size in enumerate(shape)]
     return g.op("Expand", g.op("Reshape", steps, g.shape(along)), g.shape(shape))
 
 
-def _product(g: Graph, s: _Step, left: str, right: str) -> str:
+def _dot_general(g: Graph, s: _Equation, left: str, right: str) -> str:
     (left_summed, right_summed), (left_batch, right_batch) = s.params["dimension_numbers"]
     left, right = (g.cast(operand, s.out.dtype) for operand in (left, right))
     left_rank, right_rank = (operand.ndim for operand in s.inputs)
@@ -224,7 +224,7 @@ def _product(g: Graph, s: _Step, left: str, right: str) -> str:
     return g.op("Einsum", left, right, equation=f"{first},{''.join(second)}->{result}")
 
 
-def _gather(g: Graph, s: _Step, x: str, indices: str) -> str:
+def _gather(g: Graph, s: _Equation, x: str, indices: str) -> str:
     """Slices, lookups and `take_along_axis`."""
     numbers, (source, index) = s.params["dimension_numbers"], s.inputs
     indexed = [*numbers.start_index_map, *numbers.operand_batching_dims]
@@ -239,9 +239,7 @@ def _gather(g: Graph, s: _Step, x: str, indices: str) -> str:
         raise _unsupported("gather of several ranges")
     last = g.shape([source.shape[axis] - 1 for axis in numbers.start_index_map])
     columns = [g.op("Max", g.op("Min", g.cast(indices, np.int64), last), [0])]
-    columns += [
-        _counting(g, (*index.shape[:-1], 1), a) for a in numbers.start_indices_batching_dims
-    ]
+    columns += [_iota(g, (*index.shape[:-1], 1), a) for a in numbers.start_indices_batching_dims]
     moved = g.op("Transpose", x, perm=[*indexed, *whole])
     found = g.op("GatherND", moved, g.op("Concat", *columns, axis=-1))
     order = [a for a in range(s.out.ndim) if a not in numbers.offset_dims] + [*numbers.offset_dims]
@@ -249,14 +247,14 @@ def _gather(g: Graph, s: _Step, x: str, indices: str) -> str:
     return g.op("Transpose", found, perm=np.argsort(order).tolist()) if order else found
 
 
-def _angle(g: Graph, s: _Step, y: str, x: str) -> str:
+def _atan2(g: Graph, s: _Equation, y: str, x: str) -> str:
     zero, half_turn = s.number(0), s.number(np.pi)
     plain = g.op("Where", g.op("Equal", y, zero), zero, g.op("Atan", g.op("Div", y, x)))
     turn = g.op("Where", g.op("Less", y, zero), s.number(-np.pi), half_turn)
     return g.op("Where", g.op("Less", x, zero), g.op("Add", plain, turn), plain)
 
 
-def _power(g: Graph, s: _Step, x: str) -> str:
+def _integer_pow(g: Graph, s: _Equation, x: str) -> str:
     if not 0 < s.params["y"] < 8:
         return g.op("Pow", x, s.number(s.params["y"]))
     return functools.reduce(functools.partial(g.op, "Mul"), [x] * s.params["y"])
@@ -284,8 +282,8 @@ _REDUCTIONS = {
 }  # fmt: skip
 _NO_CHANGE = "stop_gradient copy name optimization_barrier sharding_constraint"
 _RULES: dict[str, Callable[..., Any]] = {
-    **{name: _same(name.title()) for name in _PLAIN.split()},
-    **{name: _same(kind) for name, kind in _RENAMED.items()},
+    **{name: _elementwise(name.title()) for name in _PLAIN.split()},
+    **{name: _elementwise(kind) for name, kind in _RENAMED.items()},
     **{name: _logical(name.title()) for name in ("and", "or", "not", "xor")},
     **{name: _reduce(kind) for name, kind in _REDUCTIONS.items()},
     **dict.fromkeys(_NO_CHANGE.split(), lambda g, s, *operands: operands),
@@ -298,8 +296,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "is_finite": lambda g, s, x: g.op("Not", g.op("Or", g.op("IsNaN", x), g.op("IsInf", x))),
     "clamp": lambda g, s, low, x, high: g.op("Min", g.op("Max", x, low), high),
     "rem": lambda g, s, x, y: g.op("Mod", x, y, fmod=1),
-    "atan2": _angle,
-    "integer_pow": _power,
+    "atan2": _atan2,
+    "integer_pow": _integer_pow,
     "select_n": _select,
     "convert_element_type": lambda g, s, x: g.cast(x, s.out.dtype),
     "cumsum": lambda g, s, x: g.op("CumSum", x, s.params["axis"], reverse=int(s.params["reverse"])),
@@ -318,8 +316,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": _dynamic_slice,
     "split": _split,
     "pad": _pad,
-    "iota": lambda g, s: g.cast(_counting(g, s.out.shape, s.params["dimension"]), s.out.dtype),
+    "iota": lambda g, s: g.cast(_iota(g, s.out.shape, s.params["dimension"]), s.out.dtype),
     "dim_as_value": lambda g, s: g.cast(g.op("Squeeze", g.shape([s.params["dim"]])), s.out.dtype),
-    "dot_general": _product,
+    "dot_general": _dot_general,
     "gather": _gather,
 }

@@ -71,12 +71,12 @@ def _model(network: Network, weights: Weights, tagger: Tagger) -> Any:
         graph.sizes[symbol] = op("Slice", op("Shape", padded), [axis], [axis + 1])
     jets, slots, kept = jax.export.symbolic_shape("jets, slots, kept")
     like = jax.ShapeDtypeStruct((jets, slots, columns), np.float32)
-    clean, hardness, is_bad, longest = graph.call(_screened, [padded], [like])
+    clean, sort_key, is_bad, longest = graph.call(_screened, [padded], [like])
 
     # Of equally hard particles TopK takes the first, as `Jets.hardest` does.
     most = op("Min", graph.cast(longest, np.int64), [tagger.max_particles])
     graph.sizes["kept"] = op("Max", most, [1])
-    _, hardest = graph.ops("TopK", ["hardness", "hardest"], hardness, graph.sizes["kept"], axis=1)
+    _, hardest = graph.ops("TopK", ["hardness", "hardest"], sort_key, graph.sizes["kept"], axis=1)
     shapes = jax.ShapeDtypeStruct((jets, kept), np.int32), jax.ShapeDtypeStruct((jets,), bool)
     results = graph.call(
         functools.partial(_tagged, network),
@@ -114,12 +114,12 @@ def _screened(particles: jax.Array) -> tuple[jax.Array, ...]:
     """As `find_faults`. Gives the particles with only zeros for padding and for faults, a key to
     rank them by, which jets are bad, and the most particles in a jet."""
     is_real, types = particles[..., LOG_PT] != 0, particles[..., TYPE]
-    is_sound = (jnp.abs(particles) < faults.limits(particles.shape[-1])[None, None]).all(axis=-1)
-    is_sound &= (types >= 0) & (types < len(TYPES)) & (types == jnp.floor(types))
-    is_bad = (is_real & ~is_sound).any(axis=1) | ~is_real.any(axis=1)
-    is_real &= is_sound
-    hardness = jnp.where(is_real, particles[..., LOG_PT], -2 * faults.LARGEST_VALUE)
-    return jnp.where(is_real[..., None], particles, 0), hardness, is_bad, is_real.sum(axis=1).max()
+    is_valid = (jnp.abs(particles) < faults.limits(particles.shape[-1])[None, None]).all(axis=-1)
+    is_valid &= (types >= 0) & (types < len(TYPES)) & (types == jnp.floor(types))
+    is_bad = (is_real & ~is_valid).any(axis=1) | ~is_real.any(axis=1)
+    is_real &= is_valid
+    sort_key = jnp.where(is_real, particles[..., LOG_PT], -2 * faults.LARGEST_VALUE)
+    return jnp.where(is_real[..., None], particles, 0), sort_key, is_bad, is_real.sum(axis=1).max()
 
 
 def _tagged(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from foretrain.io import InputError, paths
-from particlevit_jax.jets.faults import doubts
+from particlevit_jax.jets.faults import plausibility_warnings
 from particlevit_jax.jets.files import list_files
 from particlevit_jax.jets.formats import as_labels
 from particlevit_jax.jets.index import entry_for
@@ -65,6 +65,6 @@ def from_four_vectors(
 
     columns, counts = select_particles(flat, slots, flat["energy"] != 0)
     jets = to_jets(columns, counts, None if labels is None else as_labels(labels))
-    for doubt in doubts(jets):
-        warnings.warn(doubt, stacklevel=2)
+    for warning in plausibility_warnings(jets):
+        warnings.warn(warning, stacklevel=2)
     return jets

@@ -47,7 +47,7 @@ def limits(columns: int) -> np.ndarray:
     return np.where(np.arange(columns) < len(COLUMNS), LARGEST_VALUE, LARGEST_FEATURE)
 
 
-def emptied(jets: Jets, faults: dict[int, str]) -> Jets:
+def mask_bad_jets(jets: Jets, faults: dict[int, str]) -> Jets:
     """The jets in their places, the bad ones without particles so that packing skips them."""
     if not faults:
         return jets
@@ -58,13 +58,13 @@ def emptied(jets: Jets, faults: dict[int, str]) -> Jets:
     return dataclasses.replace(jets, particles=particles, counts=jets.counts * good, labels=labels)
 
 
-def doubts(jets: Jets) -> list[str]:
+def plausibility_warnings(jets: Jets) -> list[str]:
     """A sentence for each sign of wrong units or columns.
 
     They are judged by medians, so that a few odd jets raise none.
     """
     jets = jets.take(np.arange(0, len(jets), 1 + len(jets) // _JUDGED_JETS))
-    jets = emptied(jets, faults := find_faults(jets))
+    jets = mask_bad_jets(jets, faults := find_faults(jets))
     if len(faults) == len(jets):
         return []
     values, found = jets.particles.astype(np.float64), []

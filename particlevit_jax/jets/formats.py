@@ -135,8 +135,8 @@ def _within_limits(shape: tuple[int, ...]) -> None:
         )
 
 
-def readable(dataset: Any) -> Any:
-    """With the filters that it needs. The top set uses Blosc, which h5py lacks."""
+def with_filters(dataset: Any) -> Any:
+    """Registers the filters that it needs. The top set uses Blosc, which h5py lacks."""
     if not all(map(h5py.h5z.filter_avail, dataset.filter_ids)):
         import hdf5plugin  # noqa: F401  Importing it registers them.
     return dataset
@@ -173,14 +173,14 @@ class _OmniLearned(_Padded):
     def __init__(self, file: h5py.File) -> None:
         if not isinstance(file.get("data"), h5py.Dataset):
             raise LayoutError("it has no data")
-        data = readable(file["data"])
+        data = with_filters(file["data"])
         shape = data.shape
         if len(shape) != 3 or shape[2] not in (4, 5, len(COLUMNS)):
             raise LayoutError(
                 f"data has shape {shape}, not (jets, slots, 4, 5 or 9); "
                 "7 or 13 columns are OmniLearn's older layout, whose columns mean other things"
             )
-        self._set_arrays(data, readable(file["pid"]) if "pid" in file else None, "pid")
+        self._set_arrays(data, with_filters(file["pid"]) if "pid" in file else None, "pid")
         self.granule = (data.chunks or (1,))[0]
         self.class_names = tuple(map(str, file.attrs.get("classes", ())))
         own = CORPUS_LABELS if shape[2] == len(COLUMNS) else f"a {shape[2]}-column set"
@@ -198,7 +198,7 @@ class _TopReference(JetFile):
     def __init__(self, file: h5py.File) -> None:
         if not isinstance(file["table"], h5py.Group) or "table" not in file["table"]:
             raise LayoutError("it has no table/table")
-        self._rows = readable(file["table/table"])
+        self._rows = with_filters(file["table/table"])
         self._blocks = [name for name in self._rows.dtype.names if name.startswith("values_block")]
         self._blocks.sort(key=lambda name: -self._rows.dtype[name].shape[0])
         widths = [self._rows.dtype[name].shape[0] for name in self._blocks]

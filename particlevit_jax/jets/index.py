@@ -66,7 +66,7 @@ class Entry:
                 yield start, jets
                 start += len(jets)
 
-    def named(self, faults: Mapping[int, str]) -> list[str]:
+    def describe_faults(self, faults: Mapping[int, str]) -> list[str]:
         """A sentence for each bad row, with the place where a user finds it."""
         if not faults:
             return []

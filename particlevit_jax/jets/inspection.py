@@ -10,7 +10,7 @@ import numpy as np
 
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import listing
-from particlevit_jax.jets.faults import doubts, emptied, find_faults
+from particlevit_jax.jets.faults import find_faults, mask_bad_jets, plausibility_warnings
 from particlevit_jax.jets.files import Source, list_files, split_of
 from particlevit_jax.jets.formats import UnknownLayoutError
 from particlevit_jax.jets.index import entry_for
@@ -70,7 +70,7 @@ class _Tally:
         self.bad_jets = 0
         self.left_out = collections.Counter({"cut": 0, "no_class": 0})
         self.weights: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
-        self.doubts: dict[str, str] = {}  # By their first words, so that each is said once.
+        self.implausible: dict[str, str] = {}  # By their first words, so that each is said once.
 
     def add_file(self, source: Source) -> dict[str, Any]:
         entry, bad = entry_for(source), 0
@@ -82,11 +82,11 @@ class _Tally:
             faults = find_faults(jets, self.classes if labelled else None, weights=True)
             for row, reason in list(faults.items())[: _NAMED_ROWS_PER_FILE - len(named)]:
                 named[start + row] = reason
-            for doubt in () if start else doubts(jets):
-                self.doubts.setdefault(doubt[:20], f"{entry.path}: {doubt}")
-            self._add_jets(emptied(jets, faults), entry.class_names)
+            for warning in () if start else plausibility_warnings(jets):
+                self.implausible.setdefault(warning[:20], f"{entry.path}: {warning}")
+            self._add_jets(mask_bad_jets(jets, faults), entry.class_names)
             bad += len(faults)
-        self.problems += [f"{problem}." for problem in entry.named(named)]
+        self.problems += [f"{problem}." for problem in entry.describe_faults(named)]
         self.bad_jets += bad
         self.left_out.update(entry.left_out)
         return {"format": entry.format, "jets": entry.jets, "bad_jets": bad}
@@ -119,7 +119,7 @@ class _Tally:
 
     def warnings(self) -> list[str]:
         cut, no_class = self.left_out["cut"], self.left_out["no_class"]
-        found = list(self.doubts.values())
+        found = list(self.implausible.values())
         if cut and not (self.bad_jets or self.labels.total()):
             found.append("No jet passes `select`. Check it: it is in the files' own units.")
         elif empty := [name for (_, name), count in self.labels.items() if not count]:

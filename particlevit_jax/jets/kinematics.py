@@ -139,7 +139,7 @@ def to_jets(
     )
 
 
-def summed(jets: Jets) -> dict[str, np.ndarray]:
+def pt_and_mass(jets: Jets) -> dict[str, np.ndarray]:
     """Each jet's `pt` and `mass` in GeV, with its particles taken as massless."""
     eta, phi, log_pt = jets.particles[:, : LOG_PT + 1].astype(np.float64).T
     owners, pt = jets.owners, np.exp(log_pt)

@@ -108,7 +108,7 @@ def simulate(
     physics = _Physics(radius, underlying_event, particles)
     folder = Path(paths.writable_folder(out))
     settings = {"jets": jets, "seed": seed, "classes": kinds, "pythia": pythia_version}
-    _claim(folder, settings | dataclasses.asdict(physics))
+    _record_settings(folder, settings | dataclasses.asdict(physics))
     missing = [shard for shard in _shards(folder, jets, seed, kinds) if not shard.path.exists()]
     with terminal.progress_bar() as bar, worker_pool(workers, len(missing)) as pool:
         task = bar.add_task("Simulating", total=sum(shard.jets for shard in missing))
@@ -118,7 +118,7 @@ def simulate(
     return folder
 
 
-def _claim(folder: Path, settings: dict[str, Any]) -> None:
+def _record_settings(folder: Path, settings: dict[str, Any]) -> None:
     record = folder / "simulation.json"
     if record.exists():
         stored = paths.read_versioned(record, FORMAT_VERSION)

@@ -20,7 +20,7 @@ from foretrain.training.task import network
 from particlevit_jax import Jets, ParticleViTFamily, finetuning, task, weighting
 from particlevit_jax.evaluation import judging
 from particlevit_jax.jets.feed.splits import Splits
-from particlevit_jax.jets.kinematics import summed
+from particlevit_jax.jets.kinematics import pt_and_mass
 
 pytestmark = pytest.mark.xdist_group("own tagger")
 
@@ -161,18 +161,18 @@ def test_the_jets_own_pt_and_mass(branches):
     px, py, pz = (branches[f"c_{name}"] / 1e3 for name in ("px", "py", "pz"))
     vectors = px, py, pz, np.sqrt(px**2 + py**2 + pz**2)
     x, y, z, energy = (np.asarray(awkward.sum(part, axis=1)) for part in vectors)
-    found = summed(particlevit_jax.from_four_vectors(*vectors))
+    found = pt_and_mass(particlevit_jax.from_four_vectors(*vectors))
     np.testing.assert_allclose(found["pt"], np.hypot(x, y), rtol=1e-5)
     np.testing.assert_allclose(found["mass"], np.sqrt(energy**2 - x**2 - y**2 - z**2), rtol=1e-4)
 
 
 def test_only_a_cut_that_follows_the_mass_sculpts_it():
-    jets, asked = spectra(), judging.Questions(0, (0.5,), (), "y")
+    jets, options = spectra(), judging.Options(0, (0.5,), (), "y")
     ratios = []
     for name in ("x", "y"):
         logits = np.column_stack([0 * jets.labels, jets.kept[name]])
-        test = judging.Scored(["a", "b"], jets.labels, jets.weights, dict(jets.kept), logits)
-        (cut,) = judging.dependence(test, asked, jets.kept)["sculpting"]["cuts"]
+        test = judging.ScoredJets(["a", "b"], jets.labels, jets.weights, dict(jets.kept), logits)
+        (cut,) = judging.dependence(test, options, jets.kept)["sculpting"]["cuts"]
         ratios.append(cut["divergence"] / cut["divergence_by_chance"])
     assert ratios[0] < 2 and ratios[1] > 30
 

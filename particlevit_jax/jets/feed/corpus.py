@@ -12,7 +12,7 @@ import numpy as np
 from foretrain.io import InputError, terminal
 from foretrain.io.errors import listing
 from particlevit_jax.jets import index
-from particlevit_jax.jets.faults import emptied, find_faults
+from particlevit_jax.jets.faults import find_faults, mask_bad_jets
 from particlevit_jax.jets.feed import prepared
 from particlevit_jax.jets.files import Files
 from particlevit_jax.jets.table import MAX_PARTICLES, NO_LABEL, Jets, JetViews, ranks
@@ -67,7 +67,7 @@ class Corpus:
             parts += [self._screened(jets, file, start) for start, jets in entry.scan()]
         return Jets.join(parts)
 
-    def prepare_what_must_be(self) -> None:
+    def prepare_required(self) -> None:
         """The files whose format cannot give a block at a time."""
         if slow := [e for e in self.entries if e.must_be_prepared and not e.is_prepared]:
             terminal.say(f"Decoding {len(slow):,} file(s) into {index.cache_folder()}.")
@@ -111,14 +111,14 @@ class Corpus:
             row, reason = next(iter(faults.items()))
             remedy = "Raise config.model.classes" if "outside" in reason else "Correct the file"
             raise InputError(
-                f"{self.entries[file].named({start + row: reason})[0]}. {remedy}, "
+                f"{self.entries[file].describe_faults({start + row: reason})[0]}. {remedy}, "
                 "or skip and count such jets with --config.data.skip_bad_jets=true."
             )
         if self.labels:
             jets = dataclasses.replace(jets, labels=self._classes(jets.labels))
             others = np.flatnonzero(jets.labels == NO_LABEL)
             faults |= dict.fromkeys(others.tolist(), "another label")
-        return emptied(jets, faults).hardest(self.max_particles)
+        return mask_bad_jets(jets, faults).hardest(self.max_particles)
 
     def _classes(self, labels: np.ndarray) -> np.ndarray:
         classes = np.full(len(labels), NO_LABEL) if self.labels else labels

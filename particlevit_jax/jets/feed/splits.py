@@ -85,7 +85,7 @@ def _open(files: _Indexed, labels: Groups, hold_out: float, window: int, **optio
                 jets = corpus.load()
                 sets[split] = jets.take(np.flatnonzero(jets.counts)) if labels else jets
             else:
-                corpus.prepare_what_must_be()
+                corpus.prepare_required()
                 sets[split] = corpus
     if labels and not len(sets["train"]):
         raise InputError(

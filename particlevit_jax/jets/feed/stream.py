@@ -86,11 +86,11 @@ class Stream:
         if isinstance(self._jets, Jets):
             order = np.random.default_rng((self._seed, window)).permutation(self._size)
             return JetViews.of(self._jets), order
-        lap = window // self._windows
-        blocks, ends = self._block_order(lap)
+        epoch = window // self._windows
+        blocks, ends = self._block_order(epoch)
         size = self._edge(window + 1) - self._edge(window)
         lane_sizes = (size - np.arange(LANES) + LANES - 1) // LANES
-        lane_starts = self._edge(window) - lap * self._size + np.cumsum(lane_sizes) - lane_sizes
+        lane_starts = self._edge(window) - epoch * self._size + np.cumsum(lane_sizes) - lane_sizes
 
         rows, held = np.zeros(size, np.int64), 0
         for lane, count in list(enumerate(lane_sizes.tolist()))[host::hosts]:
@@ -100,14 +100,14 @@ class Stream:
         pieces = _cut(blocks, ends, lane_starts[host::hosts], lane_sizes[host::hosts])
         return self._jets.locate(pieces), rows
 
-    def _draw_block_order(self, lap: int) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_block_order(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The blocks in the order of one pass, and the position at which each ends.
 
         Each file is spread evenly over the pass, so that every window holds the classes in their
         true proportions even when a file holds only one.
         """
         assert isinstance(self._jets, Corpus)
-        blocks, random = self._jets.blocks, np.random.default_rng((self._seed, lap, LANES))
+        blocks, random = self._jets.blocks, np.random.default_rng((self._seed, epoch, LANES))
         per_file = np.bincount(blocks[:, FILE])
         times = [(random.permutation(n) + random.random(n)) / n for n in per_file if n]
         blocks = blocks[np.argsort(np.concatenate(times))]

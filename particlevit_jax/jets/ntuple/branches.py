@@ -20,9 +20,9 @@ Arrays = dict[str, Any]  # Awkward arrays, by the name that was asked for.
 _STEP_BYTES = 2**25
 
 
-def plain(array: Any) -> Any:
+def fill_missing(array: Any) -> Any:
     """With lists of any length, and nothing missing: a missing list is empty, a number NaN,
-    and a truth false."""
+    and a boolean false."""
     if "categorical" in str(array.type):
         array = awkward.from_categorical(array)
     array = awkward.from_regular(array, axis=None) if array.ndim > 1 else array
@@ -61,7 +61,8 @@ class Ntuple:
         raise NotImplementedError
 
     def _fields(self, records: Any, names: Collection[str]) -> Arrays:
-        return {n: plain(functools.reduce(operator.getitem, self.names[n], records)) for n in names}
+        fields = {n: functools.reduce(operator.getitem, self.names[n], records) for n in names}
+        return {name: fill_missing(field) for name, field in fields.items()}
 
 
 @contextlib.contextmanager
@@ -114,10 +115,11 @@ class _Tree(Ntuple):
         for arrays in self._tree.iterate(
             filter_branch=lambda branch: id(branch) in chosen, step_size=int(step), how=tuple
         ):
-            yield {name: plain(arrays[order.index(id(self.names[name]))]) for name in names}
+            yield {name: fill_missing(arrays[order.index(id(self.names[name]))]) for name in names}
 
     def _read(self, names: Collection[str], start: int, stop: int) -> Arrays:
-        return {n: plain(self.names[n].array(entry_start=start, entry_stop=stop)) for n in names}
+        span = {"entry_start": start, "entry_stop": stop}
+        return {name: fill_missing(self.names[name].array(**span)) for name in names}
 
 
 class _RNTuple(Ntuple):
@@ -233,7 +235,7 @@ class _Hdf5(_Rectangular):
         self.names = {name.replace("/", "."): place for name, place in names.items()} | names
 
     def _rows(self, source: Any, start: int, stop: int) -> np.ndarray:
-        rows = formats.readable(source)[start:stop]
+        rows = formats.with_filters(source)[start:stop]
         return rows.view(source.dtype) if rows.dtype == object else rows  # Says what it holds.
 
 

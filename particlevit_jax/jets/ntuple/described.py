@@ -77,8 +77,8 @@ class DescribedFile(JetFile):
     def _tally(self) -> collections.Counter[str]:
         self._decode(self._no_entries)  # A branch of the wrong kind shows before any work.
         tally: collections.Counter[str] = collections.Counter()
-        for entries in self._outlines():
-            selected, labels, used = self._chosen(entries)
+        for entries in self._index_chunks():
+            selected, labels, used = self._selection(entries)
             tally.update(all=len(used), used=int(used.sum()), cut=int((~selected).sum()))
             tally["no_class"] += int((labels[selected] == NO_LABEL).sum()) if self._classes else 0
         return tally
@@ -91,15 +91,15 @@ class DescribedFile(JetFile):
     def places(self, rows: Sequence[int]) -> list[str]:
         found: dict[int, str] = {}
         start = 0
-        for entries in self._outlines():
-            used = np.flatnonzero(self._chosen(entries)[2])
+        for entries in self._index_chunks():
+            used = np.flatnonzero(self._selection(entries)[2])
             found |= {r: entries.place(used[r - start]) for r in rows if 0 <= r - start < len(used)}
             start += len(used)
             if len(found) == len(set(rows)):
                 break
         return [found[row] for row in rows]
 
-    def _outlines(self) -> Iterator["_Entries"]:
+    def _index_chunks(self) -> Iterator["_Entries"]:
         """With only the branches that say which jets there are."""
         if self._no_entries.has_several_jets:
             shape = [self._particles.get(key) for key in (self._axes[0], "jet")]
@@ -122,13 +122,13 @@ class DescribedFile(JetFile):
             entries.find_jets(first, index, self._per_jet)
         return entries
 
-    def _chosen(self, entries: "_Entries") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _selection(self, entries: "_Entries") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each jet: whether it is selected, its label, and whether it is used."""
         selected, labels = np.ones(entries.jets, bool), np.full(entries.jets, NO_LABEL)
         if self._select:
-            selected = _truths(entries.per_jet(self._select), self._select)
+            selected = _booleans(entries.per_jet(self._select), self._select)
         for label, expression in enumerate(self._classes.values()):
-            members = _truths(entries.per_jet(expression), expression, selected) & selected
+            members = _booleans(entries.per_jet(expression), expression, selected) & selected
             if (both := np.flatnonzero(members & (labels != NO_LABEL))).size:
                 raise expression.error(
                     f"also holds for a jet of the class {self.class_names[labels[both[0]]]}, in "
@@ -139,11 +139,11 @@ class DescribedFile(JetFile):
         return selected, labels, labels != NO_LABEL if self._description.only_classed else selected
 
     def _decode(self, entries: "_Entries") -> Jets:
-        _, labels, used = self._chosen(entries)
+        _, labels, used = self._selection(entries)
         values = {k: entries.per_particle(e) for k, e in self._particles.items() if k != "jet"}
         real = np.repeat(used, entries.counts) & ~_is_padding(values, self._axes)
         if "select" in values:
-            real &= _truths(values.pop("select"), self._particles["select"], real)
+            real &= _booleans(values.pop("select"), self._particles["select"], real)
         features = {name: entries.per_particle(one)[real] for name, one in self._features.items()}
         values, counts = kinematics.select_particles(values, entries.counts, real)
         jets = kinematics.to_jets(
@@ -281,7 +281,7 @@ def _flat(value: Any, expression: Expression) -> np.ndarray:
     raise expression.error('is not a number. Text can only be compared, as in sample == "ttbar"')
 
 
-def _truths(values: np.ndarray, expression: Expression, where: Any = True) -> np.ndarray:
+def _booleans(values: np.ndarray, expression: Expression, where: Any = True) -> np.ndarray:
     if values.dtype != bool and (odd := where & (values != 0) & (values != 1)).any():
         raise expression.error(f"gives {values[odd][0]}, not true or false. Write a comparison")
     return values == 1

@@ -21,7 +21,7 @@ import simpleeval
 
 from foretrain.io import InputError
 from foretrain.io.errors import listing, suggest
-from particlevit_jax.jets.ntuple.branches import plain
+from particlevit_jax.jets.ntuple.branches import fill_missing
 from particlevit_jax.jets.ntuple.description import MissingBranchError
 
 _LONGEST = 4000  # Characters.
@@ -54,7 +54,7 @@ def _over_lists(reduce: Callable[..., Any]) -> Callable[[Any], Any]:
     def apply(lists: Any) -> Any:
         if getattr(lists, "ndim", 0) < 2:
             raise TypeError("it takes a list for each entry")
-        return plain(reduce(lists, axis=-1))
+        return fill_missing(reduce(lists, axis=-1))
 
     return apply
 
@@ -68,8 +68,8 @@ def _element(lists: Any, index: Any) -> Any:
         index = _number(index)[..., None] if single else _number(index)
         exists = (index >= 0) & (index < awkward.num(lists, axis=-1))
         found = lists[awkward.mask(awkward.from_regular(index, axis=None), exists)]
-        return plain(found[..., 0] if single else found)
-    return plain(awkward.firsts(lists[..., index : index + 1 or None], axis=-1))
+        return fill_missing(found[..., 0] if single else found)
+    return fill_missing(awkward.firsts(lists[..., index : index + 1 or None], axis=-1))
 
 
 _OPERATORS = {
@@ -109,7 +109,7 @@ class Expression:
     def __init__(self, text: str, place: str, path: Path, branches: Collection[str]) -> None:
         self._text, self._place, self._path, self._known = text, place, path, branches
         self.branches: set[str] = set()
-        self._stand_ins: dict[str, str] = {}
+        self._aliases: dict[str, str] = {}
         if len(text) > _LONGEST:
             raise InputError(f"{place} is over {_LONGEST:,} characters long. Shorten it.")
         self._source = self._as_python(text).strip()
@@ -143,7 +143,7 @@ class Expression:
         return fnmatch.fnmatchcase(self._path.absolute().as_posix(), f"*/{pattern}")
 
     def _as_python(self, text: str) -> str:
-        """With ROOT's operators as Python's, and stand-ins for names such as `Jet.PT` or `a/b`."""
+        """With ROOT's operators as Python's, and aliases for names such as `Jet.PT` or `a/b`."""
         odd = [
             name
             for name in self._known
@@ -154,7 +154,7 @@ class Expression:
 
         def replaced(found: re.Match[str]) -> str:
             if found[0] in odd:
-                self._stand_ins[name := f"_branch_{len(self._stand_ins)}_"] = found[0]
+                self._aliases[name := f"_branch_{len(self._aliases)}_"] = found[0]
                 return name
             return _ROOT_SPELLINGS.get(found[0], found[0])
 
@@ -164,21 +164,21 @@ class Expression:
         )
 
     def _rewritten(self, node: ast.expr) -> ast.expr:
-        again = self._rewritten
+        rewrite = self._rewritten
         match node:
             case ast.Constant(value=int() | float() | str()):
                 return node
             case ast.Name() | ast.Attribute():
                 return self._branch(ast.unparse(node))
             case ast.UnaryOp(op, operand):
-                return ast.UnaryOp(op, again(operand))
+                return ast.UnaryOp(op, rewrite(operand))
             case ast.BinOp(op=ast.BitXor()):
                 raise self.error("has a ^. Write ** for a power")
             case ast.BinOp(left, op, right):
-                return ast.BinOp(again(left), op, again(right))
+                return ast.BinOp(rewrite(left), op, rewrite(right))
             case ast.BoolOp(op, values):
                 return _joined(
-                    "<and>" if isinstance(op, ast.And) else "<or>", [*map(again, values)]
+                    "<and>" if isinstance(op, ast.And) else "<or>", [*map(rewrite, values)]
                 )
             case ast.Compare(left, ops, rights):
                 pairs = map(self._comparison, [left, *rights], ops, rights)
@@ -186,13 +186,13 @@ class Expression:
             case ast.Subscript(lists, index):
                 *outer, last = index.elts if isinstance(index, ast.Tuple) else [index]
                 if all(ast.unparse(part) in (":", "...") for part in outer):
-                    return _call("<element>", again(lists), again(last))
+                    return _call("<element>", rewrite(lists), rewrite(last))
             case ast.Call(ast.Name(name), arguments, []):
                 if name.lower() not in (known := [*FUNCTIONS, "file"]):
                     raise InputError(
                         f"{self._place}: there is no function {name}. {suggest(name, known)}"
                     )
-                return _call(name.lower(), *map(again, arguments))
+                return _call(name.lower(), *map(rewrite, arguments))
         raise self.error("may hold only branches, numbers, arithmetic, comparisons and functions")
 
     def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
@@ -215,7 +215,7 @@ class Expression:
         return is_mask and not (before.endswith(b"(") and after.startswith(b")"))
 
     def _branch(self, name: str) -> ast.expr:
-        name = self._stand_ins.get(name, name)
+        name = self._aliases.get(name, name)
         if name in self._known:
             self.branches.add(name)
             return ast.Name(name)
