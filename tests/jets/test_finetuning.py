@@ -34,7 +34,15 @@ def finetune(foretrain, released):
     return run
 
 
-def test_figures_are_of_the_test_jets_which_choose_nothing(finetune, data, foretrain, tmp_path):
+@pytest.fixture
+def stop_drawing(monkeypatch):
+    """Later reports are still built and written, but Matplotlib does not render their plots."""
+    return lambda: monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+def test_figures_are_of_the_test_jets_which_choose_nothing(
+    finetune, data, foretrain, tmp_path, stop_drawing
+):
     results = finetune(data, tmp_path / "a", "--seeds", 2)
     assert (
         foretrain("score", tmp_path / "a", data / "test.h5", "--out", tmp_path / "s.npz").status
@@ -50,6 +58,7 @@ def test_figures_are_of_the_test_jets_which_choose_nothing(finetune, data, foret
         (np.mean(aucs), np.std(aucs, ddof=1))
     )
     assert "OmniLearned-m" not in (tmp_path / "a" / "report.html").read_text()
+    stop_drawing()
     assert finetune(data, tmp_path / "a", "--seeds", 2) == results
 
     with h5py.File(data / "test.h5", "r+") as file:
@@ -57,7 +66,9 @@ def test_figures_are_of_the_test_jets_which_choose_nothing(finetune, data, foret
     assert finetune(data, tmp_path / "b")["auc"] == pytest.approx(1 - aucs[0])
 
 
-def test_the_backbone_is_kept_or_for_the_control_is_not(finetune, data, random_weights, tmp_path):
+def test_the_backbone_is_kept_or_for_the_control_is_not(
+    finetune, data, random_weights, tmp_path, stop_drawing
+):
     def moved(workdir):
         name = "blocks.0.up.kernel"
         return np.abs(
@@ -67,6 +78,7 @@ def test_the_backbone_is_kept_or_for_the_control_is_not(finetune, data, random_w
 
     results = finetune(data / "train.h5", tmp_path / "tuned")
     assert sum(results["jets"].values()) == 300 and results["jets"]["test"] == 30
+    stop_drawing()
     assert finetune(data / "train.h5", tmp_path / "scratch", "--from-scratch")["backbone"] is None
     assert 0 < moved(tmp_path / "tuned") < 0.05 < moved(tmp_path / "scratch")
 

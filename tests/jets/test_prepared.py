@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 import os
 import shutil
 import threading
@@ -141,15 +142,15 @@ def test_without_room_the_files_are_read_as_they_are(corpus, monkeypatch, capsys
 
 
 def test_workers_make_the_same_batches_and_pass_on_a_fault(corpus):
-    batches, spans = batches_of(corpus), [range(step, step + 2) for step in range(0, 30, 2)]
-    last = []
-    for span, made in readers.read_ahead(batches, spans, 1, 2, workers=2):
+    batches, spans = batches_of(corpus), [range(step, step + 2) for step in range(0, 60, 2)]
+    read, last = readers.read_ahead(batches, spans, 1, 2, workers=2), []
+    for span, made in itertools.islice(read, 15):
         last = [*last[-2:], *zip(span, made, strict=True)]  # The span before is still intact.
         for step, batch in last:
             np.testing.assert_equal(batch, batches(step, 1, 2))
     (corpus / "0.h5").touch()
     with pytest.raises(InputError, match="changed while it was in use"):
-        list(readers.read_ahead(batches, spans, 0, 1, workers=1))
+        list(read)
 
 
 def test_a_source_that_cannot_be_sent_is_read_in_a_thread(capsys):
