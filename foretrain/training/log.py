@@ -1,6 +1,7 @@
 """`metrics.jsonl` and TensorBoard events, holding each step once however often a run restarts."""
 
 import contextlib
+import io
 import json
 import os
 import shutil
@@ -14,7 +15,6 @@ import numpy as np
 from etils import epath
 
 from foretrain.io import InputError, paths
-from foretrain.training import events
 from foretrain.training.folder import METRICS
 
 Row = dict[str, Any]
@@ -38,7 +38,7 @@ class MetricsLog(contextlib.AbstractContextManager):
             self._cut_after(resumed_from)
             if tensorboard_every:
                 (self._local / _EVENTS).parent.mkdir(exist_ok=True)
-                (self._local / _EVENTS).write_bytes(events.HEADER + self._events(self.rows()))
+                (self._local / _EVENTS).write_bytes(self._events(self.rows(), header=True))
 
     def rows(self) -> Iterator[Row]:
         with (self._local / METRICS).open("rb") as file:
@@ -91,12 +91,20 @@ class MetricsLog(contextlib.AbstractContextManager):
                 kept += len(line)
             file.truncate(kept)
 
-    def _events(self, rows: Iterable[Row]) -> bytes:
-        return b"".join(
-            events.scalars(row["step"], row["time"], {k: row[k] for k in row if k not in _AXES})
-            for row in rows
-            if row["step"] % self._tensorboard_every == 0 or "val_loss" in row
-        )
+    def _events(self, rows: Iterable[Row], header: bool = False) -> bytes:
+        # Imported here, so that a run that writes no events does not wait for TensorBoard.
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        records = RecordWriter(written := io.BytesIO())
+        if header:
+            records.write(Event(file_version="brain.Event:2").SerializeToString())
+        for row in rows:
+            if row["step"] % self._tensorboard_every == 0 or "val_loss" in row:
+                scalars = [{"tag": k, "simple_value": row[k]} for k in row if k not in _AXES]
+                event = Event(wall_time=row["time"], step=row["step"], summary={"value": scalars})
+                records.write(event.SerializeToString())
+        return written.getvalue()
 
 
 def smoothed_final_loss(losses: np.ndarray, width: float = 0.01) -> float:

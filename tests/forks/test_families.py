@@ -137,16 +137,21 @@ def test_training_and_loading_import_nothing_unused_and_leave_the_process_alone(
         file.create_dataset("data", data=jets.padded(15), compression="gzip")
         file["pid"] = jets.labels
     settings = SHORT | {"data.path": str(tmp_path / "jets.h5"), "logging.peak_flops": 1e9}
+    settings["logging.tensorboard_every"] = 0
     script = f"""
 import json, logging, sys
 import particlevit_jax
 from launch import config_files, experiments
-experiments.train(config_files.load_config("jets_tiny", {settings!r}), sys.argv[1])
+config = config_files.load_config("jets_tiny", {settings!r})
+experiments.train(config, sys.argv[1])
 particlevit_jax.load(sys.argv[1])
 assert sys.unraisablehook is sys.__unraisablehook__
 assert logging.getLogger("absl").isEnabledFor(logging.WARNING)
+assert "tensorboard" not in sys.modules
+config.logging.tensorboard_every, config.checkpoint.at_end = 1, False
+experiments.train(config, sys.argv[1] + "-events")
 print(json.dumps(list(sys.modules)))
 """
     modules = json.loads(subprocess.check_output([sys.executable, "-c", script, tmp_path / "run"]))
-    unused = {"hdf5plugin", "uproot", "awkward", "onnx", "tensorboard", "huggingface_hub"}
-    assert not unused & set(modules) and list((tmp_path / "run" / "tensorboard").iterdir())
+    unused = {"hdf5plugin", "uproot", "awkward", "onnx", "tensorflow", "huggingface_hub"}
+    assert not unused & set(modules) and list((tmp_path / "run-events/tensorboard").iterdir())
