@@ -24,7 +24,7 @@ from foretrain.logs.histories import SERIES
 from launch import experiments
 from launch.config_files import load_config
 from neuneu_jax.evaluation import protocol, scoring
-from neuneu_jax.evaluation.trained_baselines import FOLDS, run_folds
+from neuneu_jax.evaluation.baselines import FOLDS, run_folds
 
 SPLITS = {"lineage": "unseen lineage", "run": "unseen run", "task": "unseen tasks"}
 # The 13 that the paper holds out.

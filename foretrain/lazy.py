@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of `package`. `modules` maps each name to the module that defines it."""
+def exports(
+    package: str, modules: Mapping[str, str]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of `package`. `modules` says where each name is defined."""
 
     def load(name: str) -> Any:
         if name not in modules:

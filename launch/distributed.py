@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator, Sequence
 
 from foretrain.io import InputError
-from foretrain.training.hosts.echoes import silence_echoes
 
 COORDINATOR = "FORETRAIN_COORDINATOR"  # HOST:PORT, or "tpu" to ask the TPU runtime.
 PROCESSES = "FORETRAIN_PROCESSES"
@@ -38,6 +37,8 @@ def joined() -> Iterator[bool]:
     if PARENT in os.environ:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     import jax
+
+    from foretrain.training.hosts.echoes import silence_echoes
 
     silence_echoes()
     if is_distributed():

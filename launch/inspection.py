@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import fitting
-import neuneu_jax
 from fitting.tables.columns import EXPECTED, candidates_for
 from foretrain.io import InputError, paths
 from foretrain.io.errors import suggest
 from foretrain.io.readings import Reading
 from foretrain.io.tables import read_table
 from foretrain.logs import columns as log_columns
+from foretrain.logs import read_log
 
 FORMS = ("runs", "log")
 
@@ -22,13 +22,13 @@ def inspect(
     as_runs: Mapping[str, Any] | None = None,
     as_log: Mapping[str, Any] | None = None,
 ) -> Reading:
-    """`as_runs` and `as_log` are arguments for `fitting.read_runs` and `neuneu_jax.read_log`."""
+    """`as_runs` and `as_log` are arguments for `fitting.read_runs` and `read_log`."""
     if form not in (None, *FORMS):
         raise InputError(f"Nothing is read --as {form}. {suggest(str(form), FORMS)}")
     as_runs, as_log = as_runs or {}, as_log or {}
     if form == "runs" or (form is None and _holds_runs(path, as_runs, as_log)):
         return fitting.read_runs(path, **as_runs).reading
-    log = neuneu_jax.read_log(path, **as_log)
+    log = read_log(path, **as_log)
     if log.all_losses.empty and not log.diverged:
         log.require_scores()
     return log.reading

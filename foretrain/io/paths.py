@@ -32,6 +32,17 @@ def matching(folder: epath.Path, pattern: str) -> list[epath.Path]:
 
 
 @contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Turns a failure to read `path` into a message with the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {os.fspath(path)}: {error.strerror or error}. Check the path."
+        ) from error
+
+
+@contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[None]:
     """Turns a failure to write `path` into a message with the remedy."""
     try:
@@ -104,16 +115,13 @@ def read_json(path: PathLike) -> Any:
         found.source = os.fspath(path)
         return found
 
-    try:
-        return json.loads(as_path(path).read_bytes(), object_pairs_hook=stored)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {os.fspath(path)}: {error.strerror or error}. Check the path."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{os.fspath(path)} is not valid JSON ({error}). Restore it from a copy."
-        ) from error
+    with reading(path):
+        try:
+            return json.loads(as_path(path).read_bytes(), object_pairs_hook=stored)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{os.fspath(path)} is not valid JSON ({error}). Restore it from a copy."
+            ) from error
 
 
 def read_versioned(path: PathLike, version: int) -> dict[str, Any]:

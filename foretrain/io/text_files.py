@@ -7,18 +7,9 @@ from collections.abc import Iterator
 from typing import IO
 
 from foretrain.io.errors import InputError
-from foretrain.io.paths import PathLike, as_path
+from foretrain.io.paths import PathLike, as_path, reading
 
 UTF8 = "utf-8"
-
-
-def not_text(path: PathLike, encoding: str | None) -> InputError:
-    """Without an `encoding`, the caller has no such option, and none is named."""
-    option = ", or name its encoding, such as Excel's --encoding cp1252 or --encoding utf-16"
-    return InputError(
-        f"{path} is not {(encoding or UTF8).upper()} text. "
-        f"Save it again as UTF-8{option if encoding else ''}."
-    )
 
 
 @contextlib.contextmanager
@@ -33,13 +24,15 @@ def open_text(path: PathLike, encoding: str | None) -> Iterator[IO[str]]:
         ) from None
     try:
         with (
+            reading(path),
             as_path(path).open("rb") as file,
             io.TextIOWrapper(file, "utf-8-sig" if codec == UTF8 else codec) as text,
         ):
             yield text
     except UnicodeError as error:
-        raise not_text(path, encoding) from error
-    except OSError as error:
+        # Without an `encoding`, the caller has no such option, and none is named.
+        option = ", or name its encoding, such as Excel's --encoding cp1252 or --encoding utf-16"
         raise InputError(
-            f"Cannot read {path}: {error.strerror or error}. Check the path."
+            f"{path} is not {(encoding or UTF8).upper()} text. "
+            f"Save it again as UTF-8{option if encoding else ''}."
         ) from error

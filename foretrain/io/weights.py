@@ -64,11 +64,8 @@ def read_tensors(path: epath.Path) -> dict[str, np.ndarray]:
 
 
 def refuse_lfs_pointer(path: epath.Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(32)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    with paths.reading(path), path.open("rb") as file:
+        start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
 

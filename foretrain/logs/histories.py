@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -73,19 +72,12 @@ class Histories:
         series, step, value = (np.insert(old, self.last[series] + 1, new) for old, new in columns)
         return type(self)(series, step, value, self.run)
 
-    def at(self, elapsed: float | np.ndarray) -> np.ndarray:
-        """Each series interpolated at a fraction of its last step; level before its first."""
-        wanted = np.clip(elapsed, self.elapsed[self.first], 1.0)
-        # An offset of 2 per series lays them end to end on one axis.
-        return np.interp(
-            2 * np.arange(len(self)) + wanted, 2 * self.series + self.elapsed, self.value
-        )
+    def at(self, series: np.ndarray, elapsed: np.ndarray) -> np.ndarray:
+        """Each of `series` interpolated at a fraction of its last step; level before its first."""
+        wanted = np.clip(elapsed, self.elapsed[self.first][series], 1.0)
+        return np.interp(2 * series + wanted, self._axis, self.value)
 
-
-def padded(*columns: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A mask, then each column, as (problems, rows). Few widths occur, since each compiles anew."""
-    lengths = np.array([len(rows) for rows in columns[0]])
-    real = np.arange(4 ** int(np.ceil(np.log2(max(lengths.max(), 16)) / 2))) < lengths[:, None]
-    arrays = np.zeros((len(columns), *real.shape))
-    arrays[:, real] = [np.concatenate(column) for column in columns]
-    return [real, *arrays]
+    @functools.cached_property
+    def _axis(self) -> np.ndarray:
+        """An offset of 2 per series lays them end to end."""
+        return 2 * self.series + self.elapsed

@@ -64,9 +64,8 @@ def _named(task: str, basis: Basis) -> tuple[Kind | None, str | None]:
     if basis == Basis.METRIC:
         return ACCURACY, None
     kind, reason = kinds.kind_of(task), names.why_not_a_score(task)
-    if (
-        basis >= Basis.SCORE and reason != names.SPREAD
-    ):  # Then any word may be part of a task's name.
+    # Beside a column of scores, any word may be part of a task's name.
+    if basis >= Basis.SCORE and reason != names.SPREAD:
         if kind and names.states_its_kind(task):
             return kind, None
         return (ACCURACY if basis == Basis.ACCURACY else None), None

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from foretrain.io import outputs, terminal
 from foretrain.io.errors import InputError, suggest
 from foretrain.io.numbers import parse_number
 from launch.commands import logs
@@ -16,17 +17,30 @@ _SHIPPED, _SHIPPED_FOR_HISTORY = "neuneu-small", "neuneu-siblings"
 Model = Annotated[
     str, option("A run's folder, released weights, hf://owner/name or a .pt file.", "CHECKPOINT")
 ]
-HistoryModel = Annotated[str, option("The network that reads a history of scores.", "CHECKPOINT")]
 Losses = Annotated[
     str | None,
     option("Loss vectors, for a model that reads them: .npy, .npz or a folder.", "PATH"),
 ]
 
 
+def model_options(
+    schedule: Schedule = None,
+    history: History = None,
+    model: Model = _SHIPPED,
+    history_model: Annotated[
+        str, option("The network that reads a history of scores.", "CHECKPOINT")
+    ] = _SHIPPED_FOR_HISTORY,
+    losses: Losses = None,
+) -> Options:
+    """The arguments that `neuneu_jax.forecast` and `neuneu_jax.rank` share."""
+    return locals()
+
+
 @app.command()
-@with_options(reading=log_options)
+@with_options(given=model_options, reading=log_options)
 def forecast(
     log: Logs,
+    given: Options,
     reading: Options,
     to: Annotated[
         list[str] | None,
@@ -35,11 +49,6 @@ def forecast(
     at: Annotated[str | None, option("A table of run, task and step to forecast.", "TABLE")] = None,
     on: Annotated[str | None, option("accuracy, the default, or loss.", "NAME")] = None,
     loss_name: LossName = None,
-    schedule: Schedule = None,
-    history: History = None,
-    model: Model = _SHIPPED,
-    history_model: HistoryModel = _SHIPPED_FOR_HISTORY,
-    losses: Losses = None,
     out: Out = None,
     report: Annotated[str | None, option("Write a page of fan charts.", "FILE.html")] = None,
     as_json: Json = False,
@@ -51,21 +60,21 @@ def forecast(
     on_loss = on == "loss" or (on is None and loss_name is not None)
     if loss_name and not on_loss:
         raise InputError("--loss-name chooses the loss to forecast. Add --on loss.")
-    if on_loss and (losses or model != _SHIPPED):
+    if on_loss and (given["losses"] or given["model"] != _SHIPPED):
         raise InputError("--model and --losses are for scores. Leave them out with --on loss.")
-    earlier = logs.read_history(history, reading)
-    inputs = [at, losses, model, history_model, schedule, *(earlier.files if earlier else ())]
+    earlier = logs.read_history(given.pop("history"), reading)
+    inputs = [at, *given.values(), *(earlier.files if earlier else ())]
     found = logs.read(log, reading, inputs, out, report, on_loss)
 
     import neuneu_jax
 
-    given: Options = {"at": at, "schedule": schedule, "history": earlier}
     result: neuneu_jax.Forecast | neuneu_jax.LossForecast
     if on_loss:
-        result = neuneu_jax.forecast_loss(found, steps, loss_name=loss_name, **given)
+        result = neuneu_jax.forecast_loss(
+            found, steps, at=at, schedule=given["schedule"], history=earlier, loss_name=loss_name
+        )
     else:
-        given |= {"model": model, "history_model": history_model, "losses": losses}
-        result = neuneu_jax.forecast(found, steps, **given)
+        result = neuneu_jax.forecast(found, steps, at=at, history=earlier, **given)
     logs.show(found, "forecasts", result, out, as_json)
     if report:
         result.report(report)
@@ -73,9 +82,10 @@ def forecast(
 
 
 @app.command()
-@with_options(reading=log_options)
+@with_options(given=model_options, reading=log_options)
 def rank(
     log: Logs,
+    given: Options,
     reading: Options,
     to: Annotated[
         str | None, option("The step at which every run ends. By default, the log's.", "STEP")
@@ -86,23 +96,17 @@ def rank(
         str | None, option("accuracy, the mean of the tasks, or loss if there are none.", "NAME")
     ] = None,
     loss_name: LossName = None,
-    schedule: Schedule = None,
-    history: History = None,
     risk: Annotated[str, option("The accepted chance of ever stopping a winner.", "P")] = "0.05",
-    model: Model = _SHIPPED,
-    history_model: HistoryModel = _SHIPPED_FOR_HISTORY,
-    losses: Losses = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Say which runs of a sweep to keep and which to stop."""
     end, accepted = None if to is None else parse_number(to, "--to"), parse_number(risk, "--risk")
-    earlier = logs.read_history(history, reading)
-    inputs = [at, losses, model, history_model, schedule, *(earlier.files if earlier else ())]
+    earlier = logs.read_history(given.pop("history"), reading)
+    inputs = [at, *given.values(), *(earlier.files if earlier else ())]
     found = logs.read(log, reading, inputs, out, on_loss=on == "loss")
 
     import neuneu_jax
-    from foretrain.io import terminal
 
     result = neuneu_jax.rank(
         found,
@@ -112,11 +116,8 @@ def rank(
         on=on,
         loss_name=loss_name,
         risk=accepted,
-        model=model,
-        losses=losses,
-        schedule=schedule,
         history=earlier,
-        history_model=history_model,
+        **given,
     )
     terminal.say(f"Ranked on {result.criterion}. The probability is of ending in the best {best}.")
     logs.show(found, "runs", result, out, as_json)
@@ -147,10 +148,9 @@ def evaluate(
     fraction = parse_number(observed, "--observed")
     names = [name.strip() for name in baselines.split(",") if name.strip() not in ("", "none")]
     found = logs.read(log, reading, [train, losses, model], out)
-    lessons = logs.read([train], reading, [], out) if train else None
+    training_log = logs.read([train], reading, [], out) if train else None
 
     import neuneu_jax
-    from foretrain.io import outputs, terminal
 
     result = neuneu_jax.evaluate(
         found,
@@ -159,13 +159,11 @@ def evaluate(
         observed=fraction,
         cut=cut,
         mode=mode,
-        train=lessons,
+        train=training_log,
         losses=losses,
     )
-    parts = {f"mae_by_{group}": result.mae_by(group) for group in ("task", "horizon")}
-    parts = {
-        key: part.reset_index() for key, part in (parts | {"methods": result.summary()}).items()
-    }
+    parts = {f"mae_by_{group}": result.mae_by(group).reset_index() for group in ("task", "horizon")}
+    parts["methods"] = result.summary().reset_index()
     if as_json:
         records = {key: logs.records_of(part) for key, part in parts.items()}
         terminal.print_json(
@@ -176,11 +174,7 @@ def evaluate(
         for title, part in zip(titles, parts.values(), strict=True):
             print(f"\n{title}")
             logs.print_rows(part, decimals=4)
-    for warning in result.warnings:
-        terminal.warn(warning)
-    if out:
-        outputs.write_table(out, result.predictions)
-        logs.wrote(out)
+    logs.warn_and_write(result.warnings, result.predictions, out)
 
 
 @app.command()
@@ -202,7 +196,6 @@ def losses(
     """Compute a language model's word or token losses, for NeuNeu's loss encoder."""
     out = out or f"{unit}_losses.npy"
 
-    from foretrain.io import outputs, terminal
     from neuneu_jax.token_losses import language_model
 
     outputs.check_output(out, (".npy", ""), [text])

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
+from foretrain.io import terminal
 from launch.commands.fitting import table_options
-from launch.commands.forecasting import log_options
+from launch.commands.logs import log_options
 from launch.commands.options import Json, option, with_options
 
 app = typer.Typer()
@@ -25,7 +26,6 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Say what a table or a log is read as, and what is left out of it."""
-    from foretrain.io import terminal
     from launch import inspection
 
     reading = inspection.inspect(path, form, as_runs=as_table, as_log=as_log)

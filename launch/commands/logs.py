@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from foretrain.io import outputs, paths, terminal
 from foretrain.io.errors import listing
 from foretrain.io.numbers import parse_number, step_text
 from launch.commands.options import Encoding, option, say_what_was_read
@@ -13,7 +14,7 @@ from launch.commands.options import Encoding, option, say_what_was_read
 if TYPE_CHECKING:
     import pandas as pd
 
-    from neuneu_jax import Log
+    from foretrain.logs import Log
 
 _PRINTED_ROWS, _LEANING_RUNS = 200, 5
 _reading = functools.partial(option, panel="Reading the log")
@@ -84,8 +85,7 @@ def read(
     on_loss: bool = False,
 ) -> "Log":
     """Reads the log and says so. A name that cannot be written fails before the work is done."""
-    from foretrain.io import outputs, paths
-    from neuneu_jax import read_log
+    from foretrain.logs import read_log
 
     # Of a checkpoint's folder, these are the files whose names an output could have.
     folders = [
@@ -112,8 +112,7 @@ def read_history(history: list[str] | None, reading: Options) -> "Log | None":
     """As the log is read, but whole, and with all its tasks."""
     if not history:
         return None
-    from foretrain.io import terminal
-    from neuneu_jax import read_log
+    from foretrain.logs import read_log
 
     found = read_log(history, **{k: v for k, v in reading.items() if k not in ("until", "tasks")})
     terminal.say(f"The history has {len(found.reading.runs):,} run(s).")
@@ -123,8 +122,6 @@ def read_history(history: list[str] | None, reading: Options) -> "Log | None":
 
 
 def wrote(path: str) -> None:
-    from foretrain.io import terminal
-
     terminal.say(f"Wrote {path}.")
 
 
@@ -133,8 +130,6 @@ def records_of(table: "pd.DataFrame") -> Any:
 
 
 def print_rows(table: "pd.DataFrame", decimals: int) -> None:
-    from foretrain.io import terminal
-
     def text(column: str, value: Any) -> str:
         if not isinstance(value, int | float):
             return str(value)
@@ -160,8 +155,6 @@ def print_rows(table: "pd.DataFrame", decimals: int) -> None:
 
 def show(log: "Log", key: str, result: Any, out: str | None, as_json: bool) -> None:
     """`result` has a table and warnings, and may have notes and the runs that it leans on."""
-    from foretrain.io import outputs, terminal
-
     notes = getattr(result, "notes", [])
     leans_on: Any = getattr(result, "leans_on", ())
     for note in notes:
@@ -177,8 +170,12 @@ def show(log: "Log", key: str, result: Any, out: str | None, as_json: bool) -> N
         terminal.print_json({key: records_of(result.table)} | said | more)
     else:
         print_rows(result.table, decimals=3)
-    for warning in result.warnings:
+    warn_and_write(result.warnings, result.table, out)
+
+
+def warn_and_write(warnings: list[str], table: "pd.DataFrame", out: str | None) -> None:
+    for warning in warnings:
         terminal.warn(warning)
     if out:
-        outputs.write_table(out, result.table)
+        outputs.write_table(out, table)
         wrote(out)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from foretrain.io.errors import InputError
+from foretrain.io import InputError, terminal
 from foretrain.io.numbers import parse_number
 from launch.commands import logs
 from launch.commands.logs import History, Logs, LossName, Options, Schedule, log_options
@@ -56,13 +56,13 @@ def watch(
     inputs = [prediction, schedule, *(earlier.files if earlier else ())]
     found = logs.read(log, reading, inputs, None, report, on_loss=True)
 
-    import neuneu_jax
-    from foretrain.io import terminal
+    import loss_curves
+    from foretrain.logs import Log, read_log
 
     given: Options = {"schedule": schedule, "history": earlier, "loss_name": loss_name}
 
-    def look(log: neuneu_jax.Log) -> neuneu_jax.Watch:
-        result = neuneu_jax.watch(log, prediction, end, tolerance=allowed, **given)
+    def look(log: Log) -> loss_curves.Watch:
+        result = loss_curves.watch(log, prediction, end, tolerance=allowed, **given)
         if report:
             result.report(report, None if once or result.has_ended else seconds)
         return result
@@ -78,7 +78,7 @@ def watch(
         said = lines
         time.sleep(seconds)
         try:
-            result = look(neuneu_jax.read_log(log, **reading))
+            result = look(read_log(log, **reading))
         except InputError as error:  # A trainer may be halfway through writing it.
             terminal.warn(f"{error} Looking again in {seconds:g} s.")
     logs.show(result.log, "runs", result, None, as_json)

@@ -11,17 +11,18 @@ from foretrain.io import paths
 from foretrain.io.errors import InputError, listing, suggest
 from foretrain.logs import Log, LogLike, read_log
 from foretrain.logs.histories import SERIES
-from neuneu_jax.evaluation import curve_baselines, protocol, trained_baselines
+from neuneu_jax.evaluation import protocol
+from neuneu_jax.evaluation.baselines import bnsl, logistic_law, training_mean
 from neuneu_jax.evaluation.protocol import Holdout
 from neuneu_jax.forecasting.forecaster import Forecaster
 from neuneu_jax.forecasting.loading import SHIPPED, load
 
 # Each gives a point (questions,) or quantiles (questions, 5), and NaN where it has no answer.
 BASELINES: dict[str, Callable[[Holdout, Log | None], np.ndarray]] = {
-    "mean": trained_baselines.training_mean,
+    "mean": training_mean,
     "last": lambda holdout, _: holdout.last_value,
-    "logistic": trained_baselines.logistic_law,
-    "bnsl": lambda holdout, _: curve_baselines.bnsl(holdout.questions),
+    "logistic": logistic_law,
+    "bnsl": lambda holdout, _: bnsl(holdout.questions),
     "lcpfn": lambda holdout, _: load("lcpfn").answer(holdout.questions),
 }
 GROUPS = ("task", "horizon", "family", "run")

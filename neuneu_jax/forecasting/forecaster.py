@@ -4,20 +4,20 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from foretrain.io.compilation import enable_compilation_cache
 from foretrain.io.weights import Weights
 from foretrain.logs import Log
 from foretrain.logs.histories import Histories
-from foretrain.training.task import Network
-from neuneu_jax.networks import lcpfn
 from neuneu_jax.networks.features import describe
+from neuneu_jax.networks.shipped import Member
+
+if TYPE_CHECKING:
+    from foretrain.training.task import Network
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +56,9 @@ class Forecaster(abc.ABC):
     # The farthest target that it was tested on, as a multiple of the last observed step.
     tested_ratio = 5.0
 
-    def __init__(self, name: str, weights: Weights, network: Network) -> None:
-        enable_compilation_cache()
+    def __init__(self, name: str, weights: Weights, network: "Network | None") -> None:
         self.name, self.config = name, weights.config
-        self._network, self._params = network, jax.device_put(weights.params)
+        self._network, self._weights = network, weights
 
     @abc.abstractmethod
     def answer(self, questions: Questions) -> np.ndarray:
@@ -87,7 +86,13 @@ class Forecaster(abc.ABC):
         histories = Histories(real.nonzero()[0], (following - gaps)[real], accuracies[real], rows)
         return self.answer(Questions(histories, pd.Index(rows), rows, following[:, -1]))
 
-    def _run(self, method: str, *inputs: Any) -> jax.Array:
+    @functools.cached_property
+    def _params(self) -> Any:
+        import jax
+
+        return jax.device_put(self._weights.params)
+
+    def _run(self, method: str, *inputs: Any) -> Any:
         return _compiled(self._network, method)(self._params, *inputs)
 
     def _in_chunks(
@@ -99,12 +104,17 @@ class Forecaster(abc.ABC):
 
 
 @functools.cache
-def _compiled(network: Network, method: str) -> Callable[..., jax.Array]:
+def _compiled(network: "Network", method: str) -> Callable[..., Any]:
+    import jax
+
+    from foretrain.io.compilation import enable_compilation_cache
+
     def run(params: Mapping[str, jax.Array], *inputs: Any) -> jax.Array:
         # GPUs and TPUs would otherwise round the products' inputs.
         with jax.default_matmul_precision("float32"):
             return getattr(network.bind(params), method)(*inputs)
 
+    enable_compilation_cache()
     return jax.jit(run)
 
 
@@ -122,8 +132,26 @@ class RelativeForecaster(Forecaster):
         return self._in_chunks("__call__", len(ratio), 512, inputs)[:, 0]
 
 
+class ShippedForecaster(RelativeForecaster):
+    """The same answers, without JAX."""
+
+    def answer(self, questions: Questions) -> np.ndarray:
+        size, features = self.config["model"], describe(questions.histories)
+        members = [Member(self._weights.params, k, size["heads"]) for k in range(size["members"])]
+        series, ratio = questions.series, questions.ratio
+        answers = np.empty((len(series), 5), np.float32)
+        for start in range(0, len(series), 512):
+            rows = slice(start, start + 512)
+            answers[rows] = np.mean(
+                [one(features, series[rows], ratio[rows]) for one in members], 0
+            )
+        return answers
+
+
 class LCPFNForecaster(Forecaster):
     def answer(self, questions: Questions) -> np.ndarray:
+        from neuneu_jax.networks import lcpfn
+
         histories, scale = questions.histories, lcpfn.LENGTH / questions.end
         index, real = lcpfn.newest_first(histories.count)
         index += histories.first[:, None]

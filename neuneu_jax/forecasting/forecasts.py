@@ -39,7 +39,7 @@ class Forecast:
         """Writes a page with a fan chart for each series."""
         from neuneu_jax.forecasting.report import write_forecast_page
 
-        write_forecast_page(path, **vars(self))
+        write_forecast_page(path, self)
 
 
 def forecast(

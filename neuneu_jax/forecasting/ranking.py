@@ -1,6 +1,7 @@
 """Which runs of a sweep will finish among the best, and which can be stopped."""
 
 import dataclasses
+import re
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from loss_curves.schedules.plans import Planner, ScheduleLike
 from loss_curves.targets import finite_steps, require_ends, whole_if_possible
 from neuneu_jax.forecasting import forecasts
 from neuneu_jax.forecasting.forecaster import Forecaster
-from neuneu_jax.forecasting.groups import subtasks
 from neuneu_jax.forecasting.loading import SHIPPED, SHIPPED_FOR_HISTORY
 from neuneu_jax.forecasting.with_history import History
 
@@ -32,6 +32,7 @@ _TASK_CORRELATION = 0.3  # Between the errors of one run's forecasts for two tas
 # The shares of an error's variance that the sweep's other runs do not have too: one is the task's
 # own, and the other is common to the run's tasks. Both are rounded from eight real families.
 _OWN_TO_TASK, _OWN_TO_RUN = 0.63, 0.07
+_ROUNDING = 0.002  # Of a logged score.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,7 +164,27 @@ def _shared_tasks(log: Log) -> pd.DataFrame:
             f"The runs of {log.source} have no task in common. Choose one with --task, which "
             "leaves out the runs without it, or give --on loss."
         )
-    return rows[~rows["task"].isin(subtasks(rows))]
+    return rows[~rows["task"].isin(_subtasks(rows))]
+
+
+def _subtasks(scores: pd.DataFrame) -> set[str]:
+    """The tasks named like `mmlu_law`, beside an `mmlu` that always lies among two or more such.
+
+    A table, unlike a harness's results, does not list them.
+    """
+    tasks = set(scores["task"].unique())
+    members: dict[str, list[str]] = {}
+    for task in tasks:
+        for group in tasks.intersection(task[: at.start()] for at in re.finditer(r"[_/:-]", task)):
+            members.setdefault(group, []).append(task)
+    found = set()
+    for group, own in members.items():
+        rows = scores[scores["task"].isin([group, *own])]
+        wide = rows.pivot(index=["run", "step"], columns="task", values="accuracy").dropna()
+        lowest, highest = wide[own].min(axis=1) - _ROUNDING, wide[own].max(axis=1) + _ROUNDING
+        if len(own) > 1 and len(wide) and wide[group].between(lowest, highest).all():
+            found.update(own)
+    return found
 
 
 def _ends(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -10,27 +10,19 @@ from matplotlib.figure import Figure
 
 from foretrain.io import outputs, pages, paths
 from foretrain.io.numbers import step_text
-from foretrain.logs import Log
 from foretrain.logs.histories import SERIES, Histories
 from loss_curves.fans import draw_fan
-from loss_curves.targets import COLUMNS
-from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
-from neuneu_jax.forecasting.with_history import History
+from neuneu_jax.forecasting.forecaster import Questions, tidy_quantiles
+
+if TYPE_CHECKING:
+    from neuneu_jax.forecasting.forecasts import Forecast
 
 MOST_CHARTS, MOST_ROWS = 120, 2000
 _POINTS, _ACROSS, _PER_FIGURE = 16, 3, 12
 
 
-def write_forecast_page(
-    path: paths.PathLike,
-    table: pd.DataFrame,
-    warnings: list[str],
-    log: Log,
-    forecaster: Forecaster,
-    losses: Any,
-    history: History | None,
-    leans_on: pd.DataFrame,
-) -> None:
+def write_forecast_page(path: paths.PathLike, forecast: "Forecast") -> None:
+    table, log, history = forecast.table, forecast.log, forecast.history
     outputs.check_output(path, outputs.PAGES, log.files)
     histories, names = Histories.from_table(log.scores)
     is_error = names.get_level_values("task").isin(log.error_rates)
@@ -44,8 +36,8 @@ def write_forecast_page(
     start = histories.step[histories.last][drawn["series"]]
     steps = np.linspace(start, drawn["step"].to_numpy(float), _POINTS + 1, axis=1)[:, 1:]
     asked = np.repeat(drawn["series"].to_numpy(), _POINTS)
-    questions = Questions(histories, names, asked, steps.ravel(), log, losses)
-    answers = forecaster.answer(questions)
+    questions = Questions(histories, names, asked, steps.ravel(), log, forecast.losses)
+    answers = forecast.forecaster.answer(questions)
     answers = history.correct(questions, answers)[0] if history else answers
     fans = tidy_quantiles(answers).reshape(len(drawn), _POINTS, -1)
     fans = np.where(is_error[drawn["series"], None, None], 1 - fans[..., ::-1], fans)
@@ -61,15 +53,11 @@ def write_forecast_page(
         path,
         "neuneu_jax",
         "forecast.html",
-        log=log,
-        forecaster=forecaster,
-        warnings=warnings,
+        **vars(forecast),
         sections=sections,
-        leans_on=leans_on,
         count=len(ends),
         drawn=len(drawn),
         rows=ends.head(MOST_ROWS).to_dict("records"),
-        columns=COLUMNS,
         step_text=step_text,
     )
 

@@ -38,20 +38,11 @@ class Finished:
         sizes = np.array([sizes_of(name, ends[name], settings) for name in runs])
         return cls(histories, pd.Index(runs), pd.Index(tasks), series, sizes)
 
-    def at(self, series: np.ndarray, fraction: np.ndarray) -> np.ndarray:
-        own = self.histories
-        wanted = np.clip(fraction, own.elapsed[own.first][series], 1)
-        return np.interp(2 * series + wanted, self._axis, own.value)
-
     def smoothed_at(self, series: np.ndarray, fraction: np.ndarray) -> np.ndarray:
         place = np.clip(fraction, 0, 1) * (len(_GRID) - 1)
         lower = np.minimum(place.astype(int), len(_GRID) - 2)
         below, above = self._smoothed[series, lower], self._smoothed[series, lower + 1]
         return below + (place - lower) * (above - below)
-
-    @functools.cached_property
-    def _axis(self) -> np.ndarray:
-        return 2 * self.histories.series + self.histories.elapsed
 
     @functools.cached_property
     def _smoothed(self) -> np.ndarray:
@@ -60,7 +51,7 @@ class Finished:
         weights = np.exp(-((apart / (0.02 + 0.16 * _GRID[:, None])) ** 2) / 2)
         first, second = (np.sum(weights * apart**n, axis=1, keepdims=True) for n in (1, 2))
         weights *= second - first * apart
-        curves = self.at(np.arange(len(self.histories))[:, None], _GRID)
+        curves = self.histories.at(np.arange(len(self.histories))[:, None], _GRID)
         return curves @ (weights / weights.sum(axis=1, keepdims=True)).T
 
 
@@ -98,7 +89,7 @@ def compare(
     series_Q, fraction_Q = asked[0], asked[1] / ends[asked[0]]
     theirs_RK = finished.series[runs][:, tasks]
     has_RK = theirs_RK >= 0
-    seen = finished.at(theirs_RK[:, own.series], own.step / ends[own.series])
+    seen = finished.histories.at(theirs_RK[:, own.series], own.step / ends[own.series])
     gaps = seen - own.value
 
     def mean(values: np.ndarray, memory: float) -> np.ndarray:
@@ -121,7 +112,7 @@ def compare(
     params_R, length_R = np.nan_to_num(params_R), np.where(np.isnan(tokens_R), steps_R, tokens_R)
 
     later_RQ = finished.smoothed_at(theirs_RK[:, series_Q], fraction_Q)
-    luck_RQ = finished.at(theirs_RK[:, series_Q], fraction_Q) - later_RQ
+    luck_RQ = finished.histories.at(theirs_RK[:, series_Q], fraction_Q) - later_RQ
     level_Q, move_RQ = level_K[series_Q], later_RQ - level_RK[:, series_Q]
     logit_move_RQ = _logit(later_RQ) - _logit(level_RK)[:, series_Q]
 

@@ -4,7 +4,7 @@ Every feature is a continuous function of the scores and of the steps as fractio
 one. So the unit of `step` cannot matter, and rounding a log barely moves its forecast.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ KNOTS = np.array([0.03, 0.12, 0.25, 0.45, 0.65, 0.85, 1.0])
 MEMORIES = (0.7, 2.0, 5.0)
 LEVEL_KNOTS = np.linspace(0, 1, 11)
 SUMMARY_SIZE, CONTEXT_SIZE, TOKEN_SIZE = 19, 27, 4
+LONGEST_RATIO = 100  # A farther target gets this one's forecast: training stops well short of it.
 
 
 class Features(NamedTuple):
@@ -25,6 +26,12 @@ class Features(NamedTuple):
     summary: np.ndarray  # (series, SUMMARY_SIZE) trends and noise of the series itself
     context: np.ndarray  # (series, CONTEXT_SIZE) the same, of the run's tasks
     tokens: np.ndarray  # (series, knots, TOKEN_SIZE)
+
+
+def ordered_quantiles(median: Any, distances: Any) -> list[Any]:
+    """Five quantiles that cannot cross, from the positive `distances` (..., 4) between them."""
+    below, above = median - distances[..., 1], median + distances[..., 2]
+    return [below - distances[..., 0], below, median, above, above + distances[..., 3]]
 
 
 def describe(histories: Histories) -> Features:
@@ -104,7 +111,7 @@ def _tokens(histories: Histories, change: np.ndarray, level: np.ndarray) -> np.n
 
     weight = total(share)
     # A knot with few observations near it falls back on the interpolated curve.
-    curve = (np.stack([histories.at(knot) for knot in KNOTS], 1) - level[:, None]) / UNIT
+    curve = (histories.at(np.arange(len(histories))[:, None], KNOTS) - level[:, None]) / UNIT
     mean = (total(share * change) + 0.5 * curve) / (weight + 0.5)
     spread = total(share * np.abs(change - mean.ravel()[cell].reshape(2, -1))) / (weight + 0.5)
     rise = np.diff(mean, axis=1, prepend=mean[:, :1])

@@ -6,7 +6,8 @@ Letters in tensor names: B series, T tokens, Q queries, D width, H heads, E head
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,6 +63,24 @@ def linear(inputs: int, outputs: int, rngs: nnx.Rngs, dtype: str = "float32") ->
     return nnx.Linear(
         inputs, outputs, kernel_init=xavier, bias_init=uniform(inputs), dtype=dtype, rngs=rngs
     )
+
+
+class Ensemble(nnx.Module):
+    """`config.members` networks of the class `member`, whose weights are stacked."""
+
+    member: Callable[..., Any]
+
+    def __init__(self, config: Any, rngs: nnx.Rngs) -> None:
+        keys = jax.random.split(rngs.params(), config.members)
+        self.members = jax.vmap(lambda key: self.member(config, nnx.Rngs(key)))(keys)
+
+    def __call__(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
+        """The mean of the members' outputs."""
+        return jax.vmap(type(self.members).__call__, (0, None))(self.members, inputs).mean(axis=0)
+
+    def separately(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
+        """(B, members, ...) in and out. In training each member sees its own examples."""
+        return jax.vmap(type(self.members).__call__, (0, 1), 1)(self.members, inputs)
 
 
 class Encoder(nnx.Module):

@@ -4,7 +4,7 @@ The encoder is the published one. Its tokens are a summary of the series, a summ
 other tasks (where the published model has its loss token), and the history at fixed fractions of
 its length. The horizon enters after the encoder, as a ratio of steps.
 
-Letters in tensor names: B series, M members, T targets, K knots, D width.
+Letters in tensor names: B series, T targets, K knots, D width.
 """
 
 import dataclasses
@@ -14,10 +14,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from neuneu_jax.networks import layers
+from neuneu_jax.networks import features, layers
 from neuneu_jax.networks.features import CONTEXT_SIZE, KNOTS, SUMMARY_SIZE, TOKEN_SIZE, UNIT
-
-LONGEST_RATIO = 100  # A farther target gets this one's forecast: training stops well short of it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,20 +26,6 @@ class Architecture(layers.EncoderSize):
     def flops(self, targets: int) -> float:
         head = 6 * self.width * (self.width + targets * (self.width + 13))
         return self.members * (self.encoder_flops(len(KNOTS) + 2) + head)
-
-
-class RelativeNeuNeu(nnx.Module):
-    def __init__(self, config: Architecture, rngs: nnx.Rngs) -> None:
-        keys = jax.random.split(rngs.params(), config.members)
-        self.members = jax.vmap(lambda key: Member(config, nnx.Rngs(key)))(keys)
-
-    def __call__(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
-        """The members' mean quantiles (B, T, 5), in order, from `Features` and `ratio` (B, T)."""
-        return jax.vmap(type(self.members).__call__, (0, None))(self.members, inputs).mean(axis=0)
-
-    def separately(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
-        """(B, M, T, 5) from inputs (B, M, ...). In training each member sees its own examples."""
-        return jax.vmap(type(self.members).__call__, (0, 1), 1)(self.members, inputs)
 
 
 class Member(nnx.Module):
@@ -57,6 +41,7 @@ class Member(nnx.Module):
         self.head = nnx.Linear(d, 10, kernel_init=nnx.initializers.normal(0.02), rngs=rngs)
 
     def __call__(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
+        """Quantiles (B, T, 5), in order, from `Features` and `ratio` (B, T)."""
         tokens = [
             self.summary(inputs["summary"])[:, None],
             self.context(inputs["context"])[:, None],
@@ -64,14 +49,16 @@ class Member(nnx.Module):
         ]
         state_BD = self.state(self.encoder(jnp.concatenate(tokens, axis=1))[:, 0])
 
-        ratio_BT1 = jnp.clip(inputs["ratio"], 1, LONGEST_RATIO)[..., None]
+        ratio_BT1 = jnp.clip(inputs["ratio"], 1, features.LONGEST_RATIO)[..., None]
         log_BT1 = jnp.log(ratio_BT1)
         horizon_BT3 = jnp.concatenate([log_BT1 - 1, 2 / ratio_BT1 - 1, ratio_BT1**-4], axis=-1)
         hidden_BTD = nnx.silu(self.mix(nnx.silu(state_BD[:, None] + self.horizon(horizon_BT3))))
         at_once, per_log = jnp.split(self.head(hidden_BTD), 2, axis=-1)
         raw_BT5 = at_once + log_BT1 * per_log
-        # The outer quantiles are positive distances from the inner ones, so none can cross.
-        median, apart = raw_BT5[..., 2], 0.6 * nnx.softplus(raw_BT5)
-        below, above = median - apart[..., 1], median + apart[..., 3]
-        change = jnp.stack([below - apart[..., 0], below, median, above, above + apart[..., 4]], -1)
+        distances_BT4 = 0.6 * nnx.softplus(jnp.delete(raw_BT5, 2, axis=-1))
+        change = jnp.stack(features.ordered_quantiles(raw_BT5[..., 2], distances_BT4), axis=-1)
         return inputs["level"][:, None, None] + UNIT * change
+
+
+class RelativeNeuNeu(layers.Ensemble):
+    member = Member

@@ -3,7 +3,7 @@
 It attends over the siblings, and sets how far the forecast moves toward what they offer. It has no
 output of its own to add, so it cannot learn how one family's scores happen to go.
 
-Letters in tensor names: B questions, M members, S siblings, H heads, O offers, D width.
+Letters in tensor names: B questions, S siblings, H heads, O offers, D width.
 """
 
 import dataclasses
@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from neuneu_jax.networks import layers
 from neuneu_jax.networks.comparisons import ESTIMATES, OFFERS, SIBLINGS, SUMMARY_SIZE, TOKEN_SIZE
-from neuneu_jax.networks.features import UNIT
+from neuneu_jax.networks.features import UNIT, ordered_quantiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,21 +32,6 @@ class Architecture:
         )
 
 
-class SiblingNeuNeu(nnx.Module):
-    def __init__(self, config: Architecture, rngs: nnx.Rngs) -> None:
-        keys = jax.random.split(rngs.params(), config.members)
-        self.members = jax.vmap(lambda key: Member(config, nnx.Rngs(key)))(keys)
-
-    def __call__(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
-        """(B, 5 + S): quantiles, then each sibling's weight. `inputs` is a `Comparison`, and
-        `alone` (B, 5), the forecast without siblings."""
-        return jax.vmap(type(self.members).__call__, (0, None))(self.members, inputs).mean(axis=0)
-
-    def separately(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
-        """Quantiles (B, M, 5) from inputs (B, M, ...). Each member trains on its own examples."""
-        return jax.vmap(type(self.members).__call__, (0, 1), 1)(self.members, inputs)[..., :5]
-
-
 class Member(nnx.Module):
     def __init__(self, config: Architecture, rngs: nnx.Rngs) -> None:
         d, heads = config.width, config.heads
@@ -57,6 +43,8 @@ class Member(nnx.Module):
         self.head = nnx.Linear(d, outputs, kernel_init=nnx.initializers.normal(0.02), rngs=rngs)
 
     def __call__(self, inputs: Mapping[str, jax.Array]) -> jax.Array:
+        """(B, 5 + S): quantiles, then each sibling's weight. `inputs` is a `Comparison`, and
+        `alone` (B, 5), the forecast without siblings."""
         alone_B5 = (inputs["alone"] - inputs["level"][:, None]) / UNIT
         median_B1, width_B1 = alone_B5[:, 2:3], (alone_B5[:, 4:] - alone_B5[:, :1]) / 2 + 0.05
         estimates, offers_BSO = inputs["estimates"], inputs["offers"]
@@ -82,8 +70,10 @@ class Member(nnx.Module):
         # Untrained, it is halfway between the forecast alone and the first regression.
         halfway = (median_B1[:, 0] + estimates[:, 0]) / 2
         median = halfway + jnp.sum(jnp.tanh(out[:, 4:]) * terms, axis=-1)
-        # The outer quantiles are positive distances from the inner ones, so none can cross.
-        apart = 0.6 * width_B1 * nnx.softplus(out[:, :4])
-        below, above = median - apart[:, 1], median + apart[:, 2]
-        change = jnp.stack([below - apart[:, 0], below, median, above, above + apart[:, 3]], -1)
+        distances_B4 = 0.6 * width_B1 * nnx.softplus(out[:, :4])
+        change = jnp.stack(ordered_quantiles(median, distances_B4), axis=-1)
         return jnp.concatenate([inputs["level"][:, None] + UNIT * change, weights_BSH.mean(-1)], -1)
+
+
+class SiblingNeuNeu(layers.Ensemble):
+    member = Member

@@ -107,9 +107,8 @@ def _next_token_losses(network: Any, tokens: list[int], context: int) -> Iterato
 
 def _read_documents(path: paths.PathLike) -> list[str]:
     try:
-        text = paths.as_path(path).read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        with paths.reading(path):
+            text = paths.as_path(path).read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
     if not os.fspath(path).lower().endswith((".jsonl", ".ndjson")):

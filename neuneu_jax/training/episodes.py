@@ -1,13 +1,15 @@
 """Training examples: a run cut short at a random point, and what came after."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from foretrain.logs.histories import Histories
-from neuneu_jax.networks import lcpfn
-from neuneu_jax.networks.features import describe
+from neuneu_jax.networks import layers, lcpfn
+from neuneu_jax.networks.features import UNIT, describe
 from neuneu_jax.training.synthetic import Run, invent_run
 
 TARGETS = 6
@@ -35,6 +37,14 @@ class Pool:
 
     def add_noise(self, batch: dict[str, np.ndarray], rng: np.random.Generator, own: slice) -> None:
         """By default, none."""
+
+
+def loss(model: layers.Ensemble, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Of a batch from a `Pool`. A member's first five outputs are its quantiles."""
+    inputs = {name: value for name, value in batch.items() if name not in ("weight", "truth")}
+    losses = layers.pinball(model.separately(inputs)[..., :5], batch["truth"], layers.QUANTILES)
+    losses_B = losses.mean(axis=tuple(range(1, losses.ndim)))
+    return {"loss": jnp.sum(losses_B * batch["weight"]) / UNIT, "weight": jnp.sum(batch["weight"])}
 
 
 def invented_runs(rng: np.random.Generator, lcpfn_share: float) -> Iterator[Run]:

@@ -1,17 +1,10 @@
 """Training the relative variant on real and invented runs."""
 
-from collections.abc import Mapping
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError
-from neuneu_jax.networks import layers
-from neuneu_jax.networks.features import UNIT
-from neuneu_jax.networks.relative import RelativeNeuNeu
 from neuneu_jax.training import episodes
 from neuneu_jax.training.synthetic import Run
 
@@ -20,14 +13,6 @@ from neuneu_jax.training.synthetic import Run
 _FAMILY_POWER = 0.25
 # Without noise, the other tasks' summary tells the network which family a series is from.
 _CONTEXT_NOISE = 0.3
-
-
-def loss(model: RelativeNeuNeu, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    inputs = {name: value for name, value in batch.items() if name != "weight"}
-    losses_B = layers.pinball(model.separately(inputs), batch["truth"], layers.QUANTILES).mean(
-        (1, 2)
-    )
-    return {"loss": jnp.sum(losses_B * batch["weight"]) / UNIT, "weight": jnp.sum(batch["weight"])}
 
 
 class Batches(episodes.Pool):

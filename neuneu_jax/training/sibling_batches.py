@@ -1,9 +1,5 @@
 """Training the siblings variant: a finished run cut short, with some of its family as history."""
 
-from collections.abc import Mapping
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
@@ -13,25 +9,12 @@ from foretrain.logs.histories import Histories
 from foretrain.logs.settings import Settings
 from neuneu_jax.forecasting.forecaster import Questions, tidy_quantiles
 from neuneu_jax.forecasting.loading import load
-from neuneu_jax.networks import layers
 from neuneu_jax.networks.comparisons import Finished, compare
-from neuneu_jax.networks.features import UNIT
-from neuneu_jax.networks.siblings import SiblingNeuNeu
 from neuneu_jax.training import episodes
 
 _TARGETS = 3  # For each series.
 # The shares of histories that have only smaller runs, only a few, no sizes, and muddled tasks.
 _SMALLER, _FEW, _SIZELESS, _MUDDLED = 0.4, 0.25, 0.3, 0.15
-
-
-def loss(model: SiblingNeuNeu, batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    losses_B = layers.pinball(model.separately(_inputs(batch)), batch["truth"], layers.QUANTILES)
-    total = jnp.sum(losses_B.mean(axis=1) * batch["weight"])
-    return {"loss": total / UNIT, "weight": jnp.sum(batch["weight"])}
-
-
-def _inputs(batch: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: value for name, value in batch.items() if name not in ("weight", "truth")}
 
 
 class Batches(episodes.Pool):

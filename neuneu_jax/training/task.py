@@ -78,22 +78,19 @@ def task_of(family: training.Family, config: ConfigDict) -> training.Task:
     description["trained_on"] = sorted({*inherited, *scores["run"].unique()})
     numbers = scores.sort_values(["run", "task", "step"])[["step", "accuracy"]].to_numpy()
     signatures = {log.source: hashlib.sha256(numbers.tobytes()).hexdigest()[:16]}
+    task = functools.partial(task, description=description, data_files=signatures)
     if architecture.variant == "relative":
         return task(
-            loss=relative_batches.loss,
+            loss=episodes.loss,
             batches=relative_batches.Batches.draw(scores, config),
-            description=description,
             flops_per_example=architecture.flops(episodes.TARGETS),
-            data_files=signatures,
         )
 
     if architecture.variant == "siblings":
         return task(
-            loss=sibling_batches.loss,
+            loss=episodes.loss,
             batches=sibling_batches.Batches.draw(scores, log.settings, config),
-            description=description,
             flops_per_example=architecture.flops(),
-            data_files=signatures,
         )
 
     inherited_input = start.config["inputs"]["losses"] if start else {}
@@ -111,11 +108,8 @@ def _published_parts(
     scores: pd.DataFrame,
     loss_input: LossInput,
 ) -> dict[str, Any]:
-    data, runs, length = (
-        config.data,
-        published_batches.trajectories_of(scores),
-        architecture.loss_values,
-    )
+    data, length = config.data, architecture.loss_values
+    runs = published_batches.trajectories_of(scores)
     invented = data.path == sample.NAME and not (data.losses or log.folders)
     if data.losses:
         vectors = LossVectors.open(data.losses, [run.name for run in runs], data.loss_files)

@@ -11,7 +11,7 @@ from scipy import optimize, stats
 import neuneu_jax
 from foretrain.io import InputError
 from foretrain.logs import sample
-from neuneu_jax.evaluation import curve_baselines
+from neuneu_jax.evaluation import baselines
 from neuneu_jax.forecasting import ranking
 from neuneu_jax.forecasting.forecasts import COLUMNS
 
@@ -33,6 +33,14 @@ def test_quantiles_are_ordered_in_range_and_free_of_the_unit(count):
     scaled = log.assign(step=log.step * 4_194_304).sample(frac=1, random_state=0)
     again = neuneu_jax.forecast(scaled, ends * 4_194_304).table.sort_values(["task", "step"])
     np.testing.assert_allclose(again[COLUMNS], found, atol=1e-5)
+
+
+def test_the_shipped_forecaster_in_numpy_gives_the_networks_answers():
+    log, steps = neuneu_jax.read_log("sample", until=8000), np.geomspace(8001, 1e7, 12)
+    network = neuneu_jax.load(family=neuneu_jax.NeuNeuFamily)
+    assert type(network) is not type(neuneu_jax.load())
+    expected = neuneu_jax.forecast(log, steps, model=network).table[COLUMNS]
+    np.testing.assert_allclose(neuneu_jax.forecast(log, steps).table[COLUMNS], expected, atol=1e-6)
 
 
 def test_it_beats_last_value_on_the_embedded_sweep_and_the_figures_are_right():
@@ -67,7 +75,7 @@ def test_the_logistic_is_scipys():
     expected, _ = optimize.curve_fit(
         law, x, y, [np.ptp(y), -1, np.median(x), y.min()], bounds=bounds
     )
-    (found,) = curve_baselines.fit_logistic([rows.val_loss.to_numpy()], [y])
+    (found,) = baselines.fit_logistic([rows.val_loss.to_numpy()], [y])
     np.testing.assert_allclose(law(x, *found), law(x, *expected), atol=1e-4)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from foretrain.io.errors import InputError, listing, suggest
 from foretrain.io.numbers import readings
-from foretrain.io.paths import PathLike, as_path, write_text
+from foretrain.io.paths import PathLike, as_path, reading, write_text
 from foretrain.io.tables import formats, stray_rows
 from foretrain.io.tables.formats import Cells, column_key
 from foretrain.io.text_files import open_text
@@ -109,7 +109,7 @@ class Table:
     def text(self, column: str) -> NDArray[np.object_]:
         """A column's cells as strings, without outer spaces: `007` and `NA` stay as they are."""
         codes, distinct = pd.factorize(self._strings(column))
-        return np.array([cell.strip() for cell in distinct], dtype=object)[codes]
+        return np.array([cell.strip() for cell in distinct.tolist()], dtype=object)[codes]
 
     def numbers(self, column: str) -> NDArray[np.float64]:
         """A column's values. Blanks and words such as `NaN` and `n/a` are NaN; `inf` stays."""
@@ -234,7 +234,7 @@ def _read_file(
         raise InputError(f"{name}: {suffix} files are not read. Save the table as CSV or xlsx.")
     try:
         if suffix in (".parquet", ".pq", ".xlsx", ".xlsm"):
-            with as_path(name).open("rb") as file:
+            with reading(name), as_path(name).open("rb") as file:
                 if suffix in (".parquet", ".pq"):
                     return Cells(formats.read_parquet(file, name, max_rows))
                 return formats.read_workbook(file, name, expected, max_rows, sheet)
@@ -244,10 +244,6 @@ def _read_file(
             return formats.read_delimited(text, name, expected, max_rows)
     except InputError:
         raise
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {name}: {error.strerror or error}. Check the path."
-        ) from error
     except RecursionError as error:
         raise InputError(f"{name} is nested too deeply. Write one flat object a row.") from error
     except _DAMAGE as error:

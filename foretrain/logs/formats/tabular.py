@@ -11,23 +11,9 @@ from foretrain.io.errors import listing
 from foretrain.io.tables import DATAFRAME, Table, TableLike, column_key, read_table
 from foretrain.io.tables.stray_rows import SUMMARY, is_summary
 from foretrain.io.tables.units import split_unit
-from foretrain.logs import identity, names, settings
-from foretrain.logs.columns import (
-    EXPECTED,
-    METRIC,
-    NO_STEP,
-    RUN,
-    SCORE,
-    STEP,
-    TASK,
-    first_of,
-    has_numbers,
-    is_measured,
-    require,
-    step_column_of,
-    steps_of,
-    values_of,
-)
+from foretrain.logs import columns, identity, names, settings
+from foretrain.logs.columns import METRIC, RUN, SCORE, STEP, TASK, first_of, steps_of, values_of
+from foretrain.logs.histories import SERIES
 from foretrain.logs.records import MAX_ROWS, Basis, Order, Records, check_series_count
 
 PATTERN_REMEDY = (
@@ -50,11 +36,13 @@ class ForecastTableError(InputError):
 def read_tabular(records: Records, source: TableLike, run: str) -> None:
     """`run` is the file's name, and names the run of a table that has no column for it."""
     options = records.options
-    expect = (*EXPECTED, options.step_column or "step")
+    expect = (*columns.EXPECTED, options.step_column or "step")
     table = read_table(source, expect=expect, max_rows=MAX_ROWS, encoding=options.encoding)
     if table.matching("q50") or len(table.matching("probability", "verdict")) == 2:
         raise ForecastTableError(f"{table.source} holds forecasts. Give the log that they are of.")
-    step = table.column(options.step_column) if options.step_column else step_column_of(table)
+    step = (
+        table.column(options.step_column) if options.step_column else columns.step_column_of(table)
+    )
     if step is None:
         remedy = "Call one of them step, or name it with --step-column. " * (len(table.columns) > 1)
         raise InputError(
@@ -80,10 +68,10 @@ def read_targets(source: TableLike, keys: tuple[str, ...]) -> pd.DataFrame:
     if step is None:
         raise InputError(f"{table.source} has no step column. Give {', '.join(keys)} and step.")
     found = {key: first_of(table, {"run": RUN, "task": TASK}[key]) for key in keys}
-    columns = {key: table.text(column) for key, column in found.items() if column}
+    labels = {key: table.text(column) for key, column in found.items() if column}
     steps = steps_of(table, step)
-    require(table, step, np.isnan(steps), NO_STEP)
-    return pd.DataFrame(columns | {"step": steps})
+    columns.require(table, step, np.isnan(steps), columns.NO_STEP)
+    return pd.DataFrame(labels | {"step": steps})
 
 
 def _without_summaries(table: Table, step: str) -> Table:
@@ -120,7 +108,7 @@ class _TableReader:
             table, tuple(c for c in RUN if column_key(c) != column_key(step))
         )
         self.task_column, self.metric_column = (
-            column if column and not is_measured(table, column) else None
+            column if column and not columns.is_measured(table, column) else None
             for column in (first_of(table, TASK), first_of(table, METRIC))
         )
         self.score_column = None
@@ -169,7 +157,7 @@ class _TableReader:
 
     def read(self) -> None:
         self.tasks, self.basis = self._tasks()
-        count = pd.MultiIndex.from_arrays([self.runs, self.tasks]).factorize()[0].max() + 1
+        count = self._series_numbers().max() + 1
         check_series_count(self.table.source, count * (1 if self.score_column else len(self.spare)))
         self._tell_runs_apart()
         since = len(self.records.frames)
@@ -179,6 +167,10 @@ class _TableReader:
         settings.read_columns(self.records, self.table, self.step_column, self._places())
         if self.is_chart:
             identity.join_parts(self.records, since, are_folders=False)
+
+    def _series_numbers(self) -> np.ndarray:
+        labels = pd.DataFrame({"run": self.runs, "task": self.tasks})
+        return labels.groupby(SERIES, sort=False).ngroup().to_numpy()
 
     def _places(self) -> pd.DataFrame:
         origin = self.records.origins.get(self.name, -1)
@@ -228,15 +220,13 @@ class _TableReader:
         self.spare = [column for column in self.spare if column not in used]
 
     def _require_labels(self, filled: np.ndarray) -> None:
-        require(self.table, self.step_column, filled & np.isnan(self.steps), NO_STEP)
+        columns.require(
+            self.table, self.step_column, filled & np.isnan(self.steps), columns.NO_STEP
+        )
         for column in (self.run_column, self.task_column or self.metric_column):
             if column and (self.score_column or column == self.run_column):
-                require(
-                    self.table,
-                    column,
-                    filled & (self.table.text(column) == ""),
-                    "is empty. Fill it in.",
-                )
+                is_empty = filled & (self.table.text(column) == "")
+                columns.require(self.table, column, is_empty, "is empty. Fill it in.")
 
     def _not_a_number(self, what: str, column: str, words: np.ndarray) -> None:
         self.records.warnings.append(
@@ -248,7 +238,7 @@ class _TableReader:
         value, words = values_of(self.table, column)
         self._require_labels(~np.isnan(value))
         if words.any():
-            series = pd.MultiIndex.from_arrays([self.runs, self.tasks]).factorize()[0]
+            series = self._series_numbers()
             value[np.isin(series, series[words])] = np.nan
             spoilt = dict.fromkeys(zip(self.runs[words], self.tasks[words], strict=True))
             self._not_a_number(listing(spoilt), column, words)
@@ -309,20 +299,15 @@ class _TableReader:
     def _is_of_the_run(self, value: np.ndarray) -> bool:
         """Whether a long table's column has one value for all the tasks of an evaluation."""
         repeat = pd.Series(value).groupby([self.runs, self.tasks, self.steps]).cumcount()
-        return (
-            not pd.Series(value)
-            .groupby([self.family, self.runs, self.steps, repeat])
-            .nunique()
-            .max()
-            > 1
-        )
+        evaluations = pd.Series(value).groupby([self.family, self.runs, self.steps, repeat])
+        return not evaluations.nunique().max() > 1
 
     def _read_spare_columns(self) -> None:
         self._labels, left_out = pd.unique(self.tasks), self.records.left_out
         self._possible_scores = [
             column
             for column in self.spare
-            if names.why_not_a_score(column) is None and has_numbers(self.table, column)
+            if names.why_not_a_score(column) is None and columns.has_numbers(self.table, column)
         ]
         parts, filled = [], np.zeros(len(self.table), bool)
         for column in self.spare:
@@ -350,16 +335,9 @@ class _TableReader:
         if not parts:
             return
         self._require_labels(filled)
-        rows = pd.DataFrame(
-            dict(
-                zip(
-                    ("at", "run", "task", "value", "basis"),
-                    map(np.concatenate, zip(*parts, strict=True)),
-                    strict=True,
-                )
-            )
-        )
-        rows = rows.assign(step=self.steps[rows["at"]], family=self.family[rows["at"]])
+        at, runs, tasks, value, bases = map(np.concatenate, zip(*parts, strict=True))
+        rows = pd.DataFrame({"at": at, "run": runs, "task": tasks, "value": value, "basis": bases})
+        rows = rows.assign(step=self.steps[at], family=self.family[at])
         if self.score_column:
             rows = rows.drop_duplicates(["family", "run", "task", "step", "value"])
         else:
