@@ -95,7 +95,7 @@ def compare_pairs(source, table, grid=()):
         for prior in grid:
             gap = Gap.of(rival.gap.pairs, prior)
             for drift in DRIFTS:
-                # As `ComparisonModel.difference` does, without finding the baseline's interval again each time.
+                # As `ComparisonModel.difference`, with the baseline's interval found once.
                 mean, deviation = dataclasses.replace(
                     gap, prior=dataclasses.replace(prior, drift=drift)
                 ).predict(place)

@@ -4,8 +4,9 @@
 
 The law's six constants minimise the forecast error, every set weighing the same. The errors'
 constants then maximise the likelihood of the errors that each source has when the law was fitted
-without it. Sources are not labelled in that, so that the distances learn to tell them apart. It writes
-the constants from all sources to loss_curves/data/constants.json, and the others beside itself.
+without it. Sources are not labelled in that, so that the distances learn to tell them apart.
+It writes the constants from all sources to loss_curves/data/constants.json, and the others beside
+itself.
 """
 
 import argparse

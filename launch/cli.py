@@ -3,9 +3,11 @@
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+import foretrain
 from foretrain.io.errors import DivergedError, InputError, PreemptedError, printable
 from launch import distributed
 from launch.commands import (
@@ -38,6 +40,27 @@ for group in (
     clusters,
 ):
     app.add_typer(group.app)
+
+# These solve small problems, often beside a job that needs the machine's cores and its GPUs.
+_STATISTICS = "fit predict plan backtest compare tune forecast rank watch inspect"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"foretrain {foretrain.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    if context.invoked_subcommand in _STATISTICS.split():
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def main() -> None:

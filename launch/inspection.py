@@ -1,6 +1,7 @@
 """What a path is read as: a table of finished runs, or a log."""
 
 from collections.abc import Mapping
+from inspect import signature
 from typing import Any
 
 import fitting
@@ -21,11 +22,16 @@ def inspect(
     *,
     as_runs: Mapping[str, Any] | None = None,
     as_log: Mapping[str, Any] | None = None,
+    **options: Any,
 ) -> Reading:
-    """`as_runs` and `as_log` are arguments for `fitting.read_runs` and `read_log`."""
+    """`options` are those of `read_runs` or `read_log`. `as_runs` and `as_log` go to one alone."""
     if form not in (None, *FORMS):
         raise InputError(f"Nothing is read --as {form}. {suggest(str(form), FORMS)}")
-    as_runs, as_log = as_runs or {}, as_log or {}
+    of_logs = signature(read_log).parameters
+    as_runs = {k: v for k, v in options.items() if k not in of_logs or k == "encoding"} | {
+        **(as_runs or {})
+    }
+    as_log = {k: v for k, v in options.items() if k in of_logs} | {**(as_log or {})}
     if form == "runs" or (form is None and _holds_runs(path, as_runs, as_log)):
         return fitting.read_runs(path, **as_runs).reading
     log = read_log(path, **as_log)

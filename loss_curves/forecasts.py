@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,10 @@ import pandas as pd
 from fitting.stats.intervals import NORMAL_80
 from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
-from foretrain.io.numbers import step_text
+from foretrain.io.numbers import Number, step_text
 from foretrain.io.tables import TableLike
-from foretrain.logs import Log, LogLike, read_log
+from foretrain.logs import Log, LogLike
+from foretrain.logs.reading import read_with_history
 from loss_curves import constants, errors, smoothing
 from loss_curves.law import Curve, extrapolate
 from loss_curves.reading import Curves, Losses, read_curves
@@ -67,12 +69,13 @@ class LossForecast:
 
 def forecast_loss(
     log: LogLike,
-    to: float | Sequence[float] | None = None,
+    to: Number | Sequence[Number] | None = None,
     *,
     at: TableLike | None = None,
     schedule: ScheduleLike = None,
     history: LogLike | None = None,
     loss_name: str | None = None,
+    **reading: Any,
 ) -> LossForecast:
     """Forecasts each run's loss. A run that cannot be forecast gets a warning and no row.
 
@@ -84,13 +87,13 @@ def forecast_loss(
         By default, the run's own config or its logged rates say.
       history: Finished runs of the same family, in any form that `read_log` takes.
       loss_name: Which loss. By default the validation loss, or else any other.
+      reading: The options of `read_log`, such as `until`.
     """
-    log, planner = read_log(log), Planner.of(schedule)
+    (log, earlier), planner = read_with_history(log, history, reading), Planner.of(schedule)
     losses = Losses.of(log, loss_name)
     runs = list(dict.fromkeys([*losses.series, *losses.diverged]))
     ends = planner.stated_ends(log, runs) | dict.fromkeys(losses.diverged, np.inf)
     wanted = read_wanted(pd.DataFrame({"run": runs}), ends, to, at)
-    earlier = None if history is None else read_log(history)
     return forecast_wanted(log, losses, wanted, planner, earlier)
 
 

@@ -60,7 +60,8 @@ class Extrapolation(NamedTuple):
     slope: float  # The fall for each factor of e in progress.
 
     def at(self, steps: slice) -> "Extrapolation":
-        return self._make([*(values[steps] for values in self[:4]), self.level, self.slope])
+        log_loss, gain, trend, variance = (values[steps] for values in self[:4])
+        return self._replace(log_loss=log_loss, gain=gain, trend=trend, variance=variance)
 
 
 def extrapolate(curve: Curve, steps: np.ndarray, constants: Constants) -> Extrapolation:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io.errors import InputError, listing
+from foretrain.io.numbers import as_number
 from foretrain.io.tables import TableLike
 from foretrain.logs.formats.tabular import read_targets
 from foretrain.logs.records import MAX_ROWS
@@ -25,7 +26,7 @@ def require_ends(ends: Mapping[str, float], runs: Iterable[str], options: str) -
 
 
 def finite_steps(to: Any) -> np.ndarray:
-    steps = pd.unique(np.asarray(to, float).reshape(-1))
+    steps = pd.unique(np.asarray(as_number(to, "to"), float).reshape(-1))
     if not len(steps) or not np.isfinite(steps).all():
         raise InputError(f"--to is {to}. Give one or more finite steps.")
     return steps

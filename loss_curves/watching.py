@@ -2,6 +2,7 @@
 
 import dataclasses
 import statistics
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,9 @@ import pandas as pd
 from fitting.stats.intervals import NORMAL_80
 from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
-from foretrain.io.numbers import step_text
-from foretrain.logs import Log, LogLike, read_log
+from foretrain.io.numbers import Number, as_number, step_text
+from foretrain.logs import Log, LogLike
+from foretrain.logs.reading import read_with_history
 from loss_curves.forecasts import LossForecast, forecast_wanted, is_short
 from loss_curves.predictions import Prediction, PredictionLike, predictions_for
 from loss_curves.reading import Losses
@@ -66,12 +68,13 @@ class Watch:
 def watch(
     log: LogLike,
     prediction: PredictionLike | None = None,
-    to: float | None = None,
+    to: Number | None = None,
     *,
     schedule: ScheduleLike = None,
     history: LogLike | None = None,
     loss_name: str | None = None,
-    tolerance: float = TOLERANCE,
+    tolerance: Number = TOLERANCE,
+    **reading: Any,
 ) -> Watch:
     """Takes one look at each run: on track, off track, too early to tell, or diverged.
 
@@ -80,11 +83,11 @@ def watch(
         only a divergence gets a verdict.
       to: The step at which the runs end. By default, the end of each one's schedule.
       tolerance: How far above the prediction a run is off track, as a share of the loss.
-      log, schedule, history, loss_name: As for `forecast_loss`.
+      log, schedule, history, loss_name, reading: As for `forecast_loss`.
     """
-    if not 0 < tolerance < 1:
-        raise InputError(f"--tolerance is {tolerance:g}. Give a share of the loss, such as 0.03.")
-    log, planner = read_log(log), Planner.of(schedule)
+    if not 0 < (allowed := as_number(tolerance, "tolerance")) < 1:
+        raise InputError(f"--tolerance is {allowed:g}. Give a share of the loss, such as 0.03.")
+    (log, earlier), planner = read_with_history(log, history, reading), Planner.of(schedule)
     losses = Losses.of(log, loss_name)
     runs = list(dict.fromkeys([*losses.series, *losses.diverged]))
     stated = dict.fromkeys(losses.diverged, np.nan) | planner.stated_ends(log, runs)
@@ -98,7 +101,6 @@ def watch(
     found, notes, warnings = None, [], list(log.warnings)
     is_early = table["step"] < _EARLIEST * ends
     if (running := is_sound & (table["step"] < ends)).any():
-        earlier = None if history is None else read_log(history)
         found = forecast_wanted(log, losses, ends[running].reset_index(), planner, earlier)
         table.loc[running, ["forecast", "low", "high"]] = found.table[["q50", "q10", "q90"]].values
         is_early[running] |= np.array(list(map(is_short, found.curves.running.values())))
@@ -119,7 +121,7 @@ def watch(
     table["verdict"] = np.where(is_sound, TOO_EARLY, DIVERGED)
     for run in table.index[is_sound & ~is_early & table.index.isin(expected)]:
         band = table.loc[run, ["low", "forecast", "high"]].to_numpy(float)
-        table.loc[run, "verdict"] = verdict(band, expected[run], tolerance)
+        table.loc[run, "verdict"] = verdict(band, expected[run], allowed)
     table = table.assign(step=whole_if_possible(table["step"]), end=whole_if_possible(ends))
     return Watch(
         table.reset_index(),
@@ -128,7 +130,7 @@ def watch(
         log,
         losses=losses,
         forecast=found,
-        tolerance=tolerance,
+        tolerance=allowed,
     )
 
 

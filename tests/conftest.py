@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -69,6 +70,19 @@ def foretrain():
         return SimpleNamespace(status=status, out=out.getvalue(), err=err.getvalue())
 
     return run
+
+
+@pytest.fixture
+def unpack(tmp_path, monkeypatch):
+    """Goes into a copy of what a release stored, and returns the settings that it was made with."""
+
+    def of(release):
+        with tarfile.open(Path(__file__).parent / "released" / release / "stored.tar.gz") as file:
+            file.extractall(tmp_path, filter="data")
+        monkeypatch.chdir(tmp_path)
+        return json.loads(Path("made.json").read_text())
+
+    return of
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ class TuningFigures:
     tuning: "Tuning"
 
     def landscape(self) -> Figure:
-        """The loss that the target is expected to give up at each setting, and where it diverges."""
+        """The loss that the target is expected to give up at each setting, and its divergences."""
         tuning, tuner = self.tuning, self.tuning.tuner
         rates, batch = spread(tuning.lr, tuning.lr_interval, margin=4), tuning.batch or 1
         batches = spread(batch, tuning.batch_interval, margin=4) if tuning.batch_interval else None

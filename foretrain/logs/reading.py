@@ -6,13 +6,15 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import pandas as pd
 from etils import epath
 
 from foretrain.io import InputError, paths
+from foretrain.io.numbers import Number, as_number
+from foretrain.io.readings import refuse_reading_again
 from foretrain.io.tables import DATAFRAME
 from foretrain.io.text_files import UTF8, open_text
 from foretrain.logs import identity, sample
@@ -41,7 +43,7 @@ def read_log(
     metric: str | None = None,
     scale: str | None = None,
     step_column: str | None = None,
-    until: float | None = None,
+    until: Number | None = None,
     kind: KindsLike = (),
     pattern: str | Sequence[str] = (),
     encoding: str = UTF8,
@@ -78,7 +80,22 @@ def read_log(
             read_tabular(records, sample.table(), "")
         else:
             _Reader(records, [path for name in given for path in _expand(name)]).read()
-    return tidy(records, [tasks] if isinstance(tasks, str) else tasks, scale, until, kind)
+    tasks = [tasks] if isinstance(tasks, str) else tasks
+    return tidy(records, tasks, scale, as_number(until, "until"), kind)
+
+
+def read_with_history(
+    log: LogLike, history: LogLike | None, options: Mapping[str, Any]
+) -> tuple[Log, Log | None]:
+    """`options` are those of `read_log`, for the log and for the finished runs beside it."""
+    if isinstance(log, Log):
+        refuse_reading_again(options)
+    return read_log(log, **options), None if history is None else read_history(history, options)
+
+
+def read_history(history: LogLike, options: Mapping[str, Any]) -> Log:
+    """As the log is read, but whole, and with all its tasks."""
+    return read_log(history, **{k: v for k, v in options.items() if k not in ("until", "tasks")})
 
 
 def _expand(name: str) -> list[epath.Path]:

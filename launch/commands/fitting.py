@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foretrain.io import InputError
 from foretrain.io.numbers import parse_number
 from launch.commands.options import Encoding, option, say_what_was_read, with_options
 
@@ -229,11 +228,11 @@ def predict(
 ) -> None:
     """Predict the loss of a new run, with an interval."""
     target = numbers(params=params, tokens=tokens, unique_tokens=unique_tokens)
-    if bool(target) if at is not None else None in (params, tokens):
-        raise InputError("Give either --params and --tokens, or a table of them with --at.")
-    result = _fit(runs, reading, settings, report, at)
     from fitting.predict import summaries
+    from fitting.verbs import check_target
 
+    check_target(params or unique_tokens if at else params, tokens, at)
+    result = _fit(runs, reading, settings, report, at)
     if at is None:
         prediction = result.predict(**target, metric=metric)
     else:
@@ -306,12 +305,9 @@ def backtest(
     """Show what each smaller part of the table would have predicted, and what happened."""
     result = _fit(runs, reading, settings, report)
     from fitting.predict import summaries
+    from fitting.verbs import require_backtests
 
-    if not result.backtests:
-        raise InputError(
-            f"{result.runs.source} has too few runs to back-test. Add small ones, until 8 runs of "
-            "3 sizes lie below a third of the largest run's compute."
-        )
+    require_backtests(result)
     _write_report(result, report)
     document: dict[str, Any] = {
         "backtests": [test.to_dict() for test in result.backtests],

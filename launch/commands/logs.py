@@ -109,12 +109,11 @@ def read(
 
 
 def read_history(history: list[str] | None, reading: Options) -> "Log | None":
-    """As the log is read, but whole, and with all its tasks."""
     if not history:
         return None
-    from foretrain.logs import read_log
+    from foretrain.logs.reading import read_history
 
-    found = read_log(history, **{k: v for k, v in reading.items() if k not in ("until", "tasks")})
+    found = read_history(history, reading)
     terminal.say(f"The history has {len(found.reading.runs):,} run(s).")
     for warning in found.warnings:
         terminal.warn(f"In the history: {warning}")

@@ -9,8 +9,10 @@ import pandas as pd
 
 from foretrain.io import paths
 from foretrain.io.errors import InputError, listing, suggest
-from foretrain.logs import Log, LogLike, read_log
+from foretrain.io.numbers import Number, as_number
+from foretrain.logs import Log, LogLike
 from foretrain.logs.histories import SERIES
+from foretrain.logs.reading import read_with_history
 from neuneu_jax.evaluation import protocol
 from neuneu_jax.evaluation.baselines import bnsl, logistic_law, training_mean
 from neuneu_jax.evaluation.protocol import Holdout
@@ -96,11 +98,12 @@ def evaluate(
     model: paths.PathLike | Forecaster = SHIPPED,
     *,
     baselines: Sequence[str] = tuple(BASELINES),
-    observed: float = 0.2,
+    observed: Number = 0.2,
     cut: str = "count",
     mode: str = "anchored",
     train: LogLike | None = None,
     losses: Any = None,
+    **reading: Any,
 ) -> Evaluation:
     """Shows `model` and the baselines the start of each series, and scores them on the rest.
 
@@ -112,16 +115,17 @@ def evaluate(
       train: The runs that the mean and the logistic learn from. By default, other runs of the
         same family, in five folds.
       losses: As for `forecast`, with a vector for every checkpoint that ends a history.
+      reading: The options of `read_log`.
     """
     choices = [("cut", cut, protocol.CUTS), ("mode", mode, protocol.MODES)]
     for what, name, known in [*choices, *(("baseline", name, BASELINES) for name in baselines)]:
         if name not in known:
             raise InputError(f"There is no {what} {name!r}. {suggest(name, known)}")
-    if not 0 < observed < 1:
+    if not 0 < (shown := as_number(observed, "observed")) < 1:
         raise InputError(f"--observed is {observed}. Give a fraction between 0 and 1, such as 0.2.")
-    log, train_log = read_log(trajectories), None if train is None else read_log(train)
+    log, train_log = read_with_history(trajectories, train, reading)
     log.require_scores()
-    holdout, forecaster = protocol.split_series(log, observed, cut, losses), load(model)
+    holdout, forecaster = protocol.split_series(log, shown, cut, losses), load(model)
 
     results = {
         "model": prediction_rows(holdout, "model", protocol.predict(forecaster, holdout, mode))

@@ -9,11 +9,12 @@ import pandas as pd
 
 from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
-from foretrain.io.numbers import step_text
+from foretrain.io.numbers import Number, step_text
 from foretrain.io.tables import TableLike
-from foretrain.logs import Log, LogLike, read_log
+from foretrain.logs import Log, LogLike
 from foretrain.logs.histories import SERIES, Histories
 from foretrain.logs.names import chance_level
+from foretrain.logs.reading import read_with_history
 from loss_curves.schedules.plans import Planner, ScheduleLike
 from loss_curves.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
 from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
@@ -44,7 +45,7 @@ class Forecast:
 
 def forecast(
     log: LogLike,
-    to: float | Sequence[float] | None = None,
+    to: Number | Sequence[Number] | None = None,
     *,
     at: TableLike | None = None,
     model: paths.PathLike | Forecaster = SHIPPED,
@@ -52,6 +53,7 @@ def forecast(
     history: LogLike | None = None,
     history_model: paths.PathLike | Forecaster = SHIPPED_FOR_HISTORY,
     schedule: ScheduleLike = None,
+    **reading: Any,
 ) -> Forecast:
     """Forecasts each score of a log. A series that cannot be forecast gets a warning and no row.
 
@@ -66,25 +68,24 @@ def forecast(
       history: Finished runs of the same family, in any form that `read_log` takes.
       history_model: The network that reads them, and corrects `model`.
       schedule: As for `forecast_loss`. Scores take only each run's end from it.
+      reading: The options of `read_log`, such as `until` and `tasks`.
     """
-    log = read_log(log)
+    log, earlier = read_with_history(log, history, reading)
     if log.diverged and log.scores["run"].isin(log.diverged).all():
         raise InputError(_diverged(log, log.diverged))
     log.require_scores()
     ends = Planner.of(schedule).stated_ends(log, list(log.scores["run"].unique()))
     log = dataclasses.replace(log, planned_end=ends) if schedule is not None else log
     targets = read_wanted(log.scores[SERIES].drop_duplicates(), ends, to, at)
-    answer = forecast_targets(log, targets, model, losses, history_of(history, log, history_model))
+    answer = forecast_targets(log, targets, model, losses, history_of(earlier, log, history_model))
     # Models forecast scores, and an error rate comes back as it was logged.
     table, errors = answer.table, answer.table["task"].isin(log.error_rates)
     table.loc[errors, COLUMNS] = (1 - table.loc[errors, COLUMNS[::-1]].to_numpy()).round(7)
     return answer
 
 
-def history_of(
-    history: LogLike | None, log: Log, model: paths.PathLike | Forecaster
-) -> History | None:
-    return None if history is None else History.of(read_log(history), log, load(model))
+def history_of(history: Log | None, log: Log, model: paths.PathLike | Forecaster) -> History | None:
+    return None if history is None else History.of(history, log, load(model))
 
 
 def forecast_targets(

@@ -11,11 +11,12 @@ from fitting.stats import intervals
 from fitting.stats.best import probability_of_being_best
 from foretrain.io import paths
 from foretrain.io.errors import InputError, listing, suggest
-from foretrain.io.numbers import step_text
+from foretrain.io.numbers import Number, as_number, step_text
 from foretrain.io.tables import TableLike
-from foretrain.logs import Log, LogLike, read_log
+from foretrain.logs import Log, LogLike
 from foretrain.logs.formats.tabular import read_targets
 from foretrain.logs.histories import SERIES, Histories
+from foretrain.logs.reading import read_with_history
 from loss_curves.forecasts import forecast_wanted, is_short
 from loss_curves.reading import Losses
 from loss_curves.schedules.plans import Planner, ScheduleLike
@@ -46,18 +47,19 @@ class Ranking:
 
 def rank(
     log: LogLike,
-    to: float | None = None,
+    to: Number | None = None,
     *,
     at: TableLike | None = None,
     best: int = 1,
     on: str | None = None,
     loss_name: str | None = None,
-    risk: float = 0.05,
+    risk: Number = 0.05,
     model: paths.PathLike | Forecaster = SHIPPED,
     losses: Any = None,
     schedule: ScheduleLike = None,
     history: LogLike | None = None,
     history_model: paths.PathLike | Forecaster = SHIPPED_FOR_HISTORY,
+    **reading: Any,
 ) -> Ranking:
     """Forecasts each run to its own end, and gives its probability of being among the `best`.
 
@@ -70,16 +72,17 @@ def rank(
         log has scores.
       loss_name: Which loss, if the log has several.
       risk: The accepted chance of stopping a winner, over all the times that this is asked.
-      model, losses, history, history_model: As for `forecast`.
+      model, losses, history, history_model, reading: As for `forecast`.
       schedule: As for `forecast_loss`.
     """
     if on is not None and on not in CRITERIA:
         raise InputError(f"Runs cannot be ranked on {on!r}. {suggest(on, CRITERIA)}")
     if loss_name is not None and on == "accuracy":
         raise InputError("--loss-name chooses the loss to rank on. Add --on loss.")
-    if not 0 <= risk <= 0.5:
-        raise InputError(f"--risk is {risk:g}. Give a probability from 0 to 0.5, such as 0.05.")
-    log = read_log(log)
+    end, chance = as_number(to, "to"), as_number(risk, "risk")
+    if not 0 <= chance <= 0.5:
+        raise InputError(f"--risk is {chance:g}. Give a probability from 0 to 0.5, such as 0.05.")
+    log, history = read_with_history(log, history, reading)
     has_only_losses = log.scores.empty and not log.all_losses.empty
     on = on or ("loss" if loss_name or has_only_losses else "accuracy")
     planner, found = Planner.of(schedule), Losses.of(log, loss_name) if on == "loss" else None
@@ -95,7 +98,7 @@ def rank(
             "Give more runs than that, and a --best of at least 1."
         )
     stated = planner.stated_ends(log, [*runs, *diverged])
-    ends = _ends(stated, runs, to, at)
+    ends = _ends(stated, runs, end, at)
     if found:
         table, correlations, warnings = _loss_outcomes(log, found, ends, planner, history)
         # The band of an assumed schedule is lopsided, so its middle counts.
@@ -112,12 +115,12 @@ def rank(
     judged, places = table.pop("judged").to_numpy(bool), min(best, len(runs))
     scales = (table["high"] - table["low"]).to_numpy() / 2 / intervals.half_width(0.8)
     table["probability"] = probability_of_being_best(merit.to_numpy(), scales, correlations, places)
-    table["verdict"] = verdicts(table["probability"].to_numpy(), judged, risk, places)
+    table["verdict"] = verdicts(table["probability"].to_numpy(), judged, chance, places)
     table.insert(0, "step", whole_if_possible(ends))
     order = np.lexsort((-merit, -table["probability"]))
     table = table.iloc[order].reset_index()
     if diverged:
-        steps = [to if to is not None else stated.get(run, np.nan) for run in diverged]
+        steps = [end if end is not None else stated.get(run, np.nan) for run in diverged]
         stopped = pd.DataFrame(
             {"run": diverged, "step": steps, "probability": 0.0, "verdict": STOP}
         )
@@ -253,7 +256,7 @@ def _score_outcomes(
 
 
 def _loss_outcomes(
-    log: Log, losses: Losses, ends: pd.Series, planner: Planner, history: LogLike | None
+    log: Log, losses: Losses, ends: pd.Series, planner: Planner, history: Log | None
 ) -> tuple[pd.DataFrame, np.ndarray, list[str]]:
     """The table, the correlations of its errors, and warnings."""
     step, latest = losses.latest().loc[ends.index].to_numpy().T
@@ -263,8 +266,7 @@ def _loss_outcomes(
     correlations, warnings = np.eye(len(ends)), list(log.warnings)
     if running.any():
         wanted = ends[running].rename("step").reset_index()
-        earlier = None if history is None else read_log(history)
-        found = forecast_wanted(log, losses, wanted, planner, earlier)
+        found = forecast_wanted(log, losses, wanted, planner, history)
         curves = list(found.curves.running.values())
         table.loc[running, ["forecast", "low", "high"]] = found.table[["q50", "q10", "q90"]].values
         table.loc[running, "backtest_error"] = list(found.backtest_errors.values())

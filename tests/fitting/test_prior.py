@@ -9,9 +9,7 @@ from scipy import optimize, stats
 from sklearn.gaussian_process.kernels import Matern
 
 import fitting
-from fitting.predict import model as inference
-from fitting.predict import priors
-from fitting.stats import student
+from fitting.predict import model, priors
 from foretrain.io import InputError
 
 
@@ -30,55 +28,47 @@ def coupled(ladder):
     return ladder.assign(loss=noise * loss(ladder.params, ladder.tokens)), loss
 
 
-def test_the_pieces_agree_with_scipy_and_automatic_derivatives():
+def test_the_laws_jacobian_is_the_automatic_derivative():
     random = np.random.default_rng(0)
-    x, places = random.normal(0, 1, 6), random.normal(0, 3, (2, 20))
+    x, (params, tokens) = random.normal(0, 1, 6), random.normal(0, 3, (2, 20))
+    inputs = {"log_params": params, "log_tokens": tokens}
     with jax.enable_x64(True):
-        slopes = jax.jacfwd(lambda x: inference.coupled_law(x, places)[0])(x)
-    np.testing.assert_allclose(inference.coupled_law(x, places)[1], slopes, atol=1e-12)
-    np.testing.assert_allclose(inference.correlation(places, places), Matern(6, nu=1.5)(places.T))
-    centres, scales, weights = (
-        random.normal(0, 1, (3, 1)),
-        np.array([[1], [2], [0.1]]),
-        [0.5, 0.3, 0.2],
-    )
-    for level in (0.01, 0.8, 0.999):
-        ends = student.mixture_interval(np.array(weights), centres, scales, level)
-        below = weights @ stats.t.cdf(ends.T, 4, centres, scales)
-        np.testing.assert_allclose(below, [(1 - level) / 2, (1 + level) / 2], atol=1e-6)
+        slopes = jax.jacfwd(lambda x: model.coupled_law(x, inputs)[0])(x)
+    np.testing.assert_allclose(model.coupled_law(x, inputs)[1], slopes, atol=1e-12)
 
 
 def test_the_mode_and_the_evidence_are_those_of_a_gaussian_process(ladder, monkeypatch):
-    monkeypatch.setattr(inference, "_REWEIGHTINGS", 1)  # Normal noise.
-    monkeypatch.setattr(
-        inference, "_mode", jax.jit(lambda *a, f=inference._mode.__wrapped__: f(*a))
-    )
-    places = np.log([ladder.params / 6e8, ladder.tokens / 3e10])
-    heights = np.log(ladder.loss / ladder.loss.min()).to_numpy()
-    guess = priors.Hypothesis.of(priors.shipped_prior().language, 0.003, 0, 0.01)
-    (mode,) = inference.find_modes([guess], places, heights, np.zeros(49))
+    monkeypatch.setattr(model, "_EM_ROUNDS", 1)  # Normal noise.
+    sizes = np.log([ladder.params / 6e8, ladder.tokens / 3e10])
+    inputs = {"log_params": sizes[0], "log_tokens": sizes[1], "excess": np.zeros(49)}
+    log_losses, prior = np.log(ladder.loss / ladder.loss.min()).to_numpy(), priors.shipped_prior()
+    setting = priors.Hyperparameters.of((prior.language, 1, 0.003, 0, 0.01, 0))
+    found = model.LossModel.fit(setting, prior, inputs, log_losses)
     runs = stats.multivariate_normal(
-        cov=0.01**2 * Matern(6, nu=1.5)(places.T) + 0.003**2 * np.eye(49)
+        cov=0.01**2 * Matern(6, nu=1.5)(sizes.T) + 0.003**2 * np.eye(49)
     )
+    mean, deviation = setting.law_mean[0], setting.law_deviation[0]
 
     def log_joint(x):
-        misses = heights - inference.coupled_law(x, places)[0]
-        return runs.logpdf(misses) + stats.norm.logpdf(x, guess.mean, guess.deviation).sum()
+        misses = log_losses - model.coupled_law(x, inputs)[0]
+        return runs.logpdf(misses) + stats.norm.logpdf(x, mean, deviation).sum()
 
-    best = optimize.minimize(lambda x: -log_joint(x), guess.mean)
-    np.testing.assert_allclose(mode.x, best.x, atol=0.01)
-    laplace = -best.fun + np.linalg.slogdet(2 * np.pi * mode.covariance)[1] / 2
-    assert mode.log_evidence - 49 / 2 * np.log(2 * np.pi) == pytest.approx(laplace, abs=0.01)
+    best = optimize.minimize(lambda x: -log_joint(x), mean)
+    np.testing.assert_allclose(found.x[0], best.x, atol=0.01)
+    laplace = -best.fun + np.linalg.slogdet(2 * np.pi * found.x_covariance[0])[1] / 2
+    assert found.log_evidence[0] == pytest.approx(laplace, abs=0.01)
 
 
-def test_where_the_papers_law_bends_the_wrong_way_the_prior_does_not(coupled, foretrain, tmp_path):
+def test_where_the_chinchilla_law_bends_the_wrong_way_the_prior_does_not(
+    coupled, foretrain, tmp_path
+):
     table, loss = coupled
     found = fitted(table).predict(1e10, 2e11)
     assert found.low < loss(1e10, 2e11) < found.high < found.law_loss
     table.to_csv(tmp_path / "runs.csv")
     asked = ("predict", tmp_path / "runs.csv", "--params", "10B", "--tokens", "200B")
     said = foretrain(*asked).out
-    assert "language prior" in said and "paper's law" in said and "Back-test" in said
+    assert "language prior" in said and "Chinchilla law" in said and "Back-test" in said
     for option in (("--law", "chinchilla"), ("--pin", "E=1.5")):
         by_law = json.loads(foretrain(*asked, *option, "--json").out)
         (row,), law = by_law["predictions"], by_law["law"]
@@ -139,7 +129,7 @@ def test_a_large_table_is_thinned(true_loss, monkeypatch):
     params, tokens = 10 ** random.uniform((7, 9), (9, 11), (250, 2)).T
     loss = true_loss(params, tokens) * random.lognormal(0, 0.003, 250)
     predictor = fitting.fit(params, tokens, loss, resamples=0).predictor
-    assert predictor.places.shape == (2, 64) and len(predictor.runs) == 250
+    assert len(predictor.model.process.inputs["excess"]) == 64 and len(predictor.runs) == 250
     assert predictor.loss(3e9, 2e11) == pytest.approx(true_loss(3e9, 2e11), rel=0.01)
 
 

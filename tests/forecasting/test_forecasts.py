@@ -9,6 +9,7 @@ import pytest
 from scipy import optimize, stats
 
 import neuneu_jax
+from fitting.stats.best import probability_of_being_best
 from foretrain.io import InputError
 from foretrain.logs import sample
 from neuneu_jax.evaluation import baselines
@@ -140,7 +141,7 @@ def test_names_come_back_as_given_in_the_order_asked(foretrain, tmp_path):
 def test_the_chance_of_winning_is_that_of_the_difference(correlations):
     shared, spread = np.min(correlations), np.array([2.0, 1.0]) / stats.t(4).ppf(0.9)
     expected = stats.t(4).cdf(1 / np.sqrt(spread @ spread - 2 * shared * spread.prod()))
-    found = ranking.probabilities(np.array([1.0, 0.0]), np.array([2.0, 1.0]), 1, correlations)
+    found = probability_of_being_best(np.array([1.0, 0.0]), spread, correlations)
     assert found == pytest.approx([expected, 1 - expected], abs=0.01)
 
 

@@ -23,6 +23,14 @@ MODULES = """fitting foretrain foretrain.io foretrain.io.tables foretrain.traini
 neuneu_jax.logs neuneu_jax.sample neuneu_jax.task particlevit_jax particlevit_jax.metrics
 scaling_study launch.study launch.study.grid launch.dry_run launch.config_files launch.experiments
 """
+# The release's own solvers stop at a gain of 1e-3 or 1e-4. This runs them to convergence.
+CONVERGED = """
+from fitting import bowls, cliffs, inference
+from launch import cli
+for module in (bowls, cliffs, inference):
+    module._MOST_STEPS, module._SETTLED = 500, 1e-11
+cli.main()
+"""
 QUESTIONS = """
 predict ladder.csv --params 7B --tokens 140B --metric accuracy --metric rejection --resamples 0
 predict ladder.csv --params 7B --tokens 140B --law tied --level 0.95 --resamples 0
@@ -105,9 +113,19 @@ def write_tables(random):
         table.to_csv(f"{name}.csv", index=False, float_format="%.6g")
 
 
-def foretrain(*arguments):
-    command = [sys.executable, "-m", "launch", *map(str, arguments)]
+def foretrain(*arguments, program=("-m", "launch")):
+    command = [sys.executable, *program, *map(str, arguments)]
     return subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout
+
+
+def record_answers(path, questions, **options):
+    answers = {}
+    for question in questions:
+        answers[question] = json.loads(foretrain(*shlex.split(question), "--json", **options))
+        for document in (answers[question], answers[question].get("tuning") or {}):
+            document.pop("read", None)
+    rows = (f"{json.dumps(question)}: {json.dumps(answer)}" for question, answer in answers.items())
+    path.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 
 def store_a_tagger(release):
@@ -140,13 +158,10 @@ def main(out):
     shutil.copy(release / "docs" / "study" / "runs.csv", "jets.csv")
     shutil.copy(release / "docs" / "recipes" / "runs.csv", "optimisers.csv")
     shutil.copy(release / "docs" / "recipes" / "sweep.csv", "rates.csv")
-    answers = {}
-    for question in QUESTIONS.strip().splitlines():
-        answers[question] = json.loads(foretrain(*shlex.split(question), "--json"))
-        for document in (answers[question], answers[question].get("tuning") or {}):
-            document.pop("read", None)
-    rows = (f"{json.dumps(question)}: {json.dumps(answer)}" for question, answer in answers.items())
-    (out / "answers.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    questions = QUESTIONS.strip().splitlines()
+    record_answers(out / "answers.json", questions)
+    solved = [question for question in questions if not question.startswith(("forecast", "rank"))]
+    record_answers(out / "converged.json", solved, program=("-c", CONVERGED))
 
     store_a_tagger(release)
     options = [f"--config.{key}={value}" for key, value in STUDY.items()]
