@@ -70,4 +70,5 @@ def _take(options: dict[str, Any], function: Callable[..., Any]) -> dict[str, An
 
 
 def _fit(runs: Table, options: dict[str, Any]) -> Fit:
-    return fit(runs, **{"resamples": 0} | options)  # No answer here rests on the refits.
+    options.setdefault("resamples", 0)  # No answer here rests on the refits.
+    return fit(runs, **options)

@@ -90,8 +90,9 @@ class Graph:
         names |= zip(jaxpr.invars, inputs, strict=True)
 
         def named(atom: Any) -> str:
+            aval = atom.aval
             if isinstance(atom, core.Literal):
-                return self.constant(np.asarray(atom.val, atom.aval.dtype))
+                return self.constant(np.asarray(atom.val, aval.dtype))
             return names[atom]
 
         for equation in jaxpr.eqns:

@@ -162,7 +162,7 @@ class _Padded(JetFile):
         return Jets.from_padded(padded, labels)
 
 
-def _from_slots(padded: np.ndarray, real: np.ndarray, keys: Sequence[str], labels: Any) -> Jets:
+def _from_slots(padded: np.ndarray, real: Any, keys: Sequence[str], labels: Any) -> Jets:
     """`keys` name the last axis of `padded`."""
     return to_jets(dict(zip(keys, padded[real].T, strict=True)), real.sum(axis=1), labels)
 

@@ -59,9 +59,7 @@ def test_the_mode_and_the_evidence_are_those_of_a_gaussian_process(ladder, monke
     assert found.log_evidence[0] == pytest.approx(laplace, abs=0.01)
 
 
-def test_where_the_chinchilla_law_bends_the_wrong_way_the_prior_does_not(
-    coupled, foretrain, tmp_path
-):
+def test_the_prior_holds_where_the_chinchilla_law_bends_the_wrong_way(coupled, foretrain, tmp_path):
     table, loss = coupled
     found = fitted(table).predict(1e10, 2e11)
     assert found.low < loss(1e10, 2e11) < found.high < found.law_loss

@@ -82,7 +82,7 @@ def test_a_new_variable_is_a_column_and_an_argument_of_the_law(ladder, true_loss
         experts=experts, loss=true_loss(ladder.params * experts**0.3, ladder.tokens)
     )
     ranges = {"E": (0, 3), "A": (10, 1e4), "B": (10, 1e4), "gain": (0, 1)}
-    found = fitting.fit(table, law=fitting.Law(law, ranges), resamples=0)
+    found = fitting.fit(table, law=fitting.Law(law, **ranges), resamples=0)
     predicted = found.predict(1e9, 2e10, variables={"experts": 64}).loss
     assert predicted == pytest.approx(true_loss(1e9 * 64**0.3, 2e10), rel=1e-4)
     with pytest.raises(InputError, match="experts"):
