@@ -7,7 +7,7 @@ of it. The prior is derived anew without the case's source, which takes a minute
 `--shipped` uses the shipped prior instead: that is quick, and not held out. Cases are averaged
 within a source first. The interval score is the 80% interval's width plus ten times any miss.
 
-The baselines are the paper's law with its back-test interval (`--law chinchilla`), and with a plain
+The baselines are the Chinchilla law with its back-test interval (`--law chinchilla`), and with a plain
 bootstrap. A simulated jet law, which needs no data, then tests the intervals of the exponents.
 In the JSON, `speedup` is the time of the first baseline over the method's.
 """
@@ -103,7 +103,7 @@ def named_cases(tables):
 
 
 def plan_cases(tables):
-    """For tables of IsoFLOP sweeps: the cheap runs, and the parabola through the dearest sweep."""
+    """For tables of IsoFLOP sweeps: the cheap runs, and the parabola through the largest sweep."""
     for name, table in tables.items():
         whole = fitting.fit(table, resamples=0)
         if whole.isoflops is not None:
@@ -191,7 +191,7 @@ def timings():
 
 
 def jet_law(draws):
-    """The paper's law with 0.2% noise, at ten budgets of 14 sizes. Counts intervals that hold."""
+    """ParticleViT's law with 0.2% noise, at ten budgets of 14 sizes. Counts intervals that hold."""
     product = 6.6e6 * 6e7 * np.logspace(-1.5, 1.5, 10)[:, None]
     params = 6.6e6 * (product / (6.6e6 * 6e7)) ** 0.21 * np.geomspace(1 / 12, 12, 14)
     params, tokens = params.ravel(), (product / params).ravel()

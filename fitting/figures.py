@@ -101,7 +101,7 @@ class Figures:
             draw_band(axes, flops, best.low, best.high, best.level, ORANGE)
             if self.fit.prior is not None:
                 by_law = self._law(*self._efficient(flops))
-                axes.plot(flops, by_law, "--", color=GREY, lw=1, label="The paper's law alone")
+                axes.plot(flops, by_law, "--", color=GREY, lw=1, label="The Chinchilla law alone")
             shading = {"c": runs.params, "norm": colors.LogNorm(), "cmap": SHADES}
             dots = draw_dots(axes, runs.flops, runs.loss, **shading, label="Runs")
             if len(marks["flops"]):

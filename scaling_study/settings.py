@@ -24,7 +24,7 @@ def default_settings(family: FamilyLike) -> ConfigDict:
             # The ladder is a grid of IsoFLOP slices. Give its total cost, or each slice's budget.
             "budget": 0.0,  # FLOPs, for everything that is trained before the law is fitted.
             "slices": 7,
-            "decades": 2.0,  # From the cheapest slice to the dearest.
+            "decades": 2.0,  # From the cheapest slice to the most expensive.
             "budgets": (),
             "sizes": (),  # To choose from. By default, the family's for widths 6 to 2048 ...
             "head_length": 8,  # ... with heads of about this length.

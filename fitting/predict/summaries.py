@@ -16,7 +16,7 @@ _PRIORS = {
     "language": "learnt from ladders of language models",
     "general": "for classifiers, regressions and very small models",
 }
-BY_THE_LAW = "by the paper's law"
+BY_THE_LAW = "by the Chinchilla law"
 
 
 def grounds(answer: "Prediction | Plan") -> list[str]:

@@ -49,8 +49,8 @@ def test_a_small_table_gets_the_default_width_and_is_told(ladder):
 
 
 def test_a_backtest_never_sees_what_it_predicts(ladder, fit):
-    dearest = ladder.index >= 42
-    moved = fitting.fit(ladder.assign(loss=ladder.loss.mask(dearest, 1.0)), resamples=0)
+    largest = ladder.index >= 42
+    moved = fitting.fit(ladder.assign(loss=ladder.loss.mask(largest, 1.0)), resamples=0)
     assert len(fit.backtests) >= 4
     for test, other in zip(fit.backtests, moved.backtests, strict=True):
         np.testing.assert_array_equal(test.prediction.high, other.prediction.high)
