@@ -22,7 +22,7 @@ LOG = "run,step,piqa\na,1,0.6\na,2,0.7\nb,1,0.6\nb,2,0.65\n"
 
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
-    with tarfile.open(Path(__file__).parents[1] / "released" / "stored.tar.gz") as stored:
+    with tarfile.open(Path(__file__).parents[1] / "released/2813548/stored.tar.gz") as stored:
         stored.extractall(folder := tmp_path_factory.mktemp("stored"), filter="data")
     return folder
 

@@ -45,7 +45,7 @@ def test_small_questions_need_no_jax():
     questions = """inspect ladder.csv
 predict ladder.csv --params 7B --tokens 140B
 compare optimisers.csv --by recipe --flops 6e11
-forecast sample --to 20k
+forecast sample --until 8k --to 20k
 forecast curves.csv --on loss --until 5k --to 20k"""
     script = f"""from launch import cli
 for question in {questions!r}.splitlines():
