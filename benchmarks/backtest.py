@@ -1,14 +1,13 @@
 """Do the predictions hold? Back-tests on real tables of runs, a whole source held out at a time.
 
-    python benchmarks/backtest.py [--json] [--shipped] [--draws 400]
+    python benchmarks/backtest.py [--json] [--draws 400]
 
 A case fits one table's runs up to 1/reach of its largest compute, and predicts those above a third
-of it. The prior is derived anew without the case's source, which takes a minute for each.
-`--shipped` uses the shipped prior instead: that is quick, and not held out. Cases are averaged
+of it. The prior is derived anew without the case's source. Errors are in ln(loss), and are averaged
 within a source first. The interval score is the 80% interval's width plus ten times any miss.
 
-The baselines are the Chinchilla law with its back-test interval (`--law chinchilla`), and with a plain
-bootstrap. A simulated jet law, which needs no data, then tests the intervals of the exponents.
+The baselines are the Chinchilla law alone (`--law chinchilla`), and with a plain bootstrap. A
+simulated jet law, which needs no data, then tests the intervals of the exponents.
 In the JSON, `speedup` is the time of the first baseline over the method's.
 """
 
@@ -23,21 +22,34 @@ from ladders import LEVELS
 from measuring import DATA, cpu_seconds, option_parser, wall_seconds
 
 import fitting
-from fitting.predict.priors import shipped_prior
+from fitting.predict.calibration import Calibration
 from fitting.tables.runs import count_distinct
 from foretrain.io import compilation, terminal
 
 PLAN_REACH = 30
+FIELDS = {
+    "language": lambda source: source not in ladders.OTHER_FIELDS,
+    "other fields": lambda source: source in ladders.OTHER_FIELDS,
+    "those without images": lambda source: source in {*ladders.OTHER_FIELDS} - {*ladders.IMAGES},
+}
+
+
+def predictions(predictor, runs):
+    sizes = (runs.params, runs.tokens, runs.variables)
+    return predictor.loss(*sizes), [predictor.interval(*sizes, runs.flops, p) for p in LEVELS]
 
 
 def by_prior(fit, runs):
-    sizes = (runs.params, runs.tokens, runs.tokens)
-    ends = [fit.predictor.interval(*sizes, runs.flops, level) for level in LEVELS]
-    return fit.predictor.loss(*sizes), ends
+    return predictions(fit.predictor, runs)
+
+
+def without_backtest(fit, runs):
+    return predictions(dataclasses.replace(fit.predictor, backtest_widening=0), runs)
 
 
 def by_law(fit, runs):
-    return by_prior(dataclasses.replace(fit, prior=None), runs)
+    # The table has no variable that the law takes, so the posterior is the same.
+    return predictions(Calibration.of(fit.problem, fit.x, lambda _: fit.predictor), runs)
 
 
 def by_bootstrap(fit, runs):
@@ -47,12 +59,17 @@ def by_bootstrap(fit, runs):
     return fit.loss(runs.params, runs.tokens), ends
 
 
-METHODS = {"prior": by_prior, "law": by_law, "bootstrap": by_bootstrap}
+METHODS = {
+    "prior": by_prior,
+    "no back-test": without_backtest,
+    "law": by_law,
+    "bootstrap": by_bootstrap,
+}
 
 
 def judge(case, method="prior"):
-    seconds, (loss, ends) = cpu_seconds(lambda: METHODS[method](case.fit, case.held_out))
-    errors, ends = loss / case.held_out.loss - 1, np.array(ends) / case.held_out.loss - 1
+    loss, ends = METHODS[method](case.fit, case.held_out)
+    errors, ends = np.log(loss / case.held_out.loss), np.log(np.array(ends) / case.held_out.loss)
     low, high = ends[LEVELS.index(0.8)]
     return {
         "table": case.table,
@@ -63,7 +80,6 @@ def judge(case, method="prior"):
         "too_high": np.mean(errors > 0),
         "half_width": np.mean(high - low) / 2,
         "score": np.mean(high - low + 10 * (low.clip(min=0) - high.clip(max=0))),
-        "seconds": seconds,
     } | {
         f"coverage_{100 * level:.0f}": np.mean((below <= 0) & (above >= 0))
         for level, (below, above) in zip(LEVELS, ends, strict=True)
@@ -77,23 +93,28 @@ def summarise(rows):
     return sources.mean().to_dict() | medians | {"cases": len(rows), "sources": len(sources)}
 
 
-def compare(cases, label):
-    rows = {method: [judge(case, method) for case in cases] for method in METHODS}
-    groups = {"all reaches": ladders.REACHES} | {f"{r}x": (r,) for r in ladders.REACHES}
-    summaries = [
-        {"name": f"{label}{method}, {name}", "baseline": "law"} | summarise(chosen)
-        for method in METHODS
-        for name, reaches in groups.items()
-        if (chosen := [row for row in rows[method] if row["reach"] in reaches])
+def seconds_to_answer(case, method):
+    return cpu_seconds(lambda: METHODS[method](dataclasses.replace(case.fit), case.held_out))[0]
+
+
+def compare(rows, seconds):
+    reaches = {"all reaches": ladders.REACHES, "10x and 100x": (10, 100)}
+    reaches |= {f"{r}x": (r,) for r in ladders.REACHES}
+    return [
+        {"name": f"{field}, {method}, {name}", "baseline": "law"}
+        | {"speedup": seconds["law"] / seconds[method]}
+        | summarise(chosen)
+        for field, belongs in FIELDS.items()
+        for method, own in rows.items()
+        for name, kept in reaches.items()
+        if (chosen := [row for row in own if row["reach"] in kept and belongs(row["source"])])
     ]
-    speedup = summarise(rows["law"])["seconds"]
-    return [s | {"speedup": speedup / s["seconds"]} for s in summaries], rows["prior"]
 
 
 def named_cases(tables):
     """Each of the far targets of two ladders, whose authors fixed the split beforehand."""
-    delphi, study = tables["delphi"], tables["jets_reference"]
-    splits = {"delphi": delphi.split == "isoflop", "jets_reference": study.budget.notna()}
+    delphi, study = tables["delphi"], tables["simulated_reference"]
+    splits = {"delphi": delphi.split == "isoflop", "simulated_reference": study.budget.notna()}
     for name, is_ladder in splits.items():
         runs, ladder = fitting.read_runs(tables[name]), is_ladder.to_numpy()
         fit = fitting.fit(runs.select(ladder), resamples=0)
@@ -103,10 +124,13 @@ def named_cases(tables):
 
 
 def plan_cases(tables):
-    """For tables of IsoFLOP sweeps: the cheap runs, and the parabola through the largest sweep."""
+    """For tables of IsoFLOP sweeps: the cheap runs, and the parabola through the largest sweep.
+
+    The image tables have grids, whose equal costs are accidents.
+    """
     for name, table in tables.items():
         whole = fitting.fit(table, resamples=0)
-        if whole.isoflops is not None:
+        if whole.isoflops is not None and ladders.source_of(name) not in ladders.IMAGES:
             sweep, runs = whole.isoflops.parabolas[-1], whole.runs
             part = runs.flops <= 1.02 * sweep.flops / PLAN_REACH
             if part.sum() >= 10 and count_distinct(runs.params[part]) >= 3:
@@ -134,7 +158,7 @@ def judge_metrics(case):
 
 
 def further_tables():
-    """Two sources that played no part in choosing the predictor's form, nor in its constants."""
+    """Three sources that played no part in choosing the predictor's form, nor in its constants."""
     sweep = pd.read_csv(DATA / "sweeps" / "steplaw.csv")
     spreadsheet = fitting.read_runs(
         DATA / "runs" / "as-found" / "misfitting_spreadsheet_dense.csv",
@@ -146,35 +170,26 @@ def further_tables():
     )
     columns = {name: getattr(spreadsheet, name) for name in ("params", "tokens", "loss")}
     best = sweep.groupby(["params", "tokens"], as_index=False).loss.min()
-    return {"steplaw": best, "misfitting": pd.DataFrame(columns)}
+    quartet = pd.read_csv(DATA / "runs" / f"{ladders.KEPT_BACK}.csv")
+    return {"steplaw": best, "misfitting": pd.DataFrame(columns), "quartet": quartet}
 
 
-def real_tables(shipped):
-    tables = ladders.loss_tables()
-    cases, metric_cases = ladders.cut(tables), ladders.cut(ladders.metric_tables())
-    fits = {} if shipped else derive_prior.vague_fits(tables)
-
-    @functools.cache
-    def prior_without(source):
-        terminal.say(f"Judging {source}.")
-        return (
-            shipped_prior() if shipped else derive_prior.derive(fits, cases, metric_cases, source)
-        )
-
+def real_tables(derivation):
     def held_out(case):
-        return case.under(prior_without(case.source))
+        return case.under(derivation.prior(case.source))
 
-    summaries, rows = compare(list(map(held_out, cases)), "")
+    cases, tables = list(map(derivation.held_out, derivation.cases)), derivation.tables
+    rows = {method: [judge(case, method) for case in cases] for method in METHODS}
     further = ladders.cut(further_tables(), (3, *ladders.REACHES))
     return {
-        "cases": summaries,
-        "tables": rows,
+        "cases": compare(rows, {method: seconds_to_answer(cases[0], method) for method in METHODS}),
+        "tables": rows["prior"],
         "targets": [judge(held_out(case)) for case in named_cases(tables)],
         "further": [
             judge(case) | {"by_law": judge(case, "law")["signed_error"]} for case in further
         ],
         "plans": [price(held_out(case), sweep) for case, sweep in plan_cases(tables)],
-        "metrics": [judge_metrics(held_out(case)) for case in metric_cases],
+        "metrics": [judge_metrics(derivation.held_out(case)) for case in derivation.metric_cases],
     }
 
 
@@ -217,6 +232,8 @@ def show_real(result):
     each = ("signed_error", "half_width", "coverage_80")
     show("Each case", result["tables"], ("table", "reach"), each)
     shares = ("error", "half_width", *(f"coverage_{100 * level:.0f}" for level in LEVELS))
+    sources = pd.DataFrame(result["tables"]).groupby("source").mean(numeric_only=True)
+    show("Each source", sources.reset_index().to_dict("records"), ("source",), (*each, "score"))
     show("Over sources", result["cases"], ("name", "cases"), (*shares, "too_high", "score"))
     show("Far targets", result["targets"], ("table", "reach"), each)
     show("Further sources", result["further"], ("table", "reach"), (*each, "by_law"))
@@ -232,13 +249,12 @@ def show_real(result):
 def main():
     parser = option_parser(__doc__)
     parser.add_argument("--draws", type=int, default=400)
-    parser.add_argument("--shipped", action="store_true")
     options = parser.parse_args()
     compilation.enable_compilation_cache()
 
     result = {"cases": []}
     if (DATA / "runs").is_dir():
-        result = real_tables(options.shipped)
+        result = real_tables(derive_prior.Derivation())
     else:
         terminal.say("Skipping the real tables: set FORETRAIN_REFERENCE_DATA.")
     result |= {"seconds": timings(), "jet_law": jet_law(options.draws)}

@@ -17,6 +17,12 @@ STUDY = Path(__file__).parents[1] / "docs" / "study"
 METRICS = ("downstream_error", "hellaswag_bpb", "hellaswag", "arc_easy", "hellaswag_loss")
 METRICS += ("accuracy", "top_auc", "top_r50", "qg_auc", "qg_r50")
 
+KEPT_BACK = "quartet_bf16"
+SIMULATED = "simulated"  # Our own jets. They are judged, and no law is learnt from them.
+IMAGES = ("laion", "vvs", "regnet")
+LEAVE_A_PLATEAU = ("laion", "vvs", "tiny")
+OTHER_FIELDS = (*IMAGES, "tiny", "jets", "speech", "teacher", SIMULATED)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
@@ -30,6 +36,10 @@ class Case:
     @property
     def source(self):
         return source_of(self.table)
+
+    @property
+    def is_language(self):
+        return self.source not in OTHER_FIELDS
 
     def under(self, prior):
         return dataclasses.replace(self, fit=dataclasses.replace(self.fit, constants=prior))
@@ -51,18 +61,24 @@ def reference_study():
 
 
 def loss_tables():
-    """By name, which starts with the source. Both tables of jets come from one simulation."""
-    paths = [path for path in sorted(DATA.glob("runs/*.csv")) if "repeated" not in path.name]
-    tables = {path.stem: pd.read_csv(path) for path in paths}
+    """By name, which starts with the source."""
+    paths = sorted([*DATA.glob("runs/*.csv"), *DATA.glob("runs/other_fields/*.csv")])
+    passed_over = (KEPT_BACK, "datablations_repeated")
+    tables = {path.stem: pd.read_csv(path) for path in paths if path.stem not in passed_over}
     if (pilot := DATA.parent / "reference" / "small-study.csv").exists():
-        tables["jets_pilot"] = pd.read_csv(pilot)
-    return tables | {"jets_reference": reference_study()}
+        tables[f"{SIMULATED}_pilot"] = pd.read_csv(pilot)
+    return tables | {f"{SIMULATED}_reference": reference_study()}
 
 
-def metric_tables():
-    tables = {n: t for n, t in loss_tables().items() if t.columns.isin(METRICS).any()}
-    corpora = pd.read_csv(DATA / "recipes" / "kempner_corpora.csv").groupby("recipe")
-    return tables | {f"kempner_{corpus}": table for corpus, table in corpora}
+def corpus_tables():
+    """Further tables with metrics, which share their losses' source."""
+    path = DATA / "recipes" / "kempner_corpora.csv"
+    corpora = pd.read_csv(path).groupby("recipe") if path.exists() else ()
+    return {f"kempner_{corpus}": table for corpus, table in corpora}
+
+
+def has_metrics(case):
+    return any(name in case.held_out.table.columns for name in METRICS)
 
 
 def cut(tables, reaches=REACHES):
@@ -86,7 +102,7 @@ def by_source(cases, values):
 def metric_outcomes(case, level=0.8):
     """(observed, predicted, low, high) for each of the table's metrics, each (4, runs)."""
     runs, predictor = case.held_out, case.fit.predictor
-    sizes = (runs.params, runs.tokens, runs.tokens)
+    sizes = (runs.params, runs.tokens, runs.variables)
     loss = (predictor.loss(*sizes), *predictor.interval(*sizes, runs.flops, level))
     outcomes = []
     for column in (name for name in METRICS if name in runs.table.columns):

@@ -1,8 +1,8 @@
-"""The study of `foretrain demo`, on the embedded jets. The settings are ours, not the paper's.
+"""A small study on the embedded jets, which other configs start from. The settings are ours.
 
-    foretrain study --config jets_demo --workdir runs/demo
+    foretrain study --config jets_demo --workdir runs/small
 
-A few minutes on two cores. docs/study.md has its time, and its errors over six seeds.
+Its ladder spans under a decade of compute, with three seeds a cell. demo.py has a wider one.
 """
 
 from ml_collections import ConfigDict

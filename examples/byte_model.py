@@ -109,6 +109,9 @@ class Bytes(Family):
             data_files={"text": f"{zlib.crc32(text):x}", "held out": f"{zlib.crc32(held_out):x}"},
         )
 
+    def chance_loss(self, config):
+        return np.log(256)
+
     def score(self, checkpoint, data, out):
         """Writes the `losses` of the file `data`'s bytes, after its first, to a new .npz."""
         context = self.read(checkpoint).config["model"]["context"]

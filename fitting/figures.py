@@ -33,6 +33,7 @@ from foretrain.io.pages import BLUE, GREEN, GREY, ORANGE, literal, new_figure
 if TYPE_CHECKING:
     from fitting.fits import Fit
 
+_PLACE, _LOSSES = ("params", "flops"), ("loss", "low", "high")
 _CROSS: dict[str, Any] = {"marker": "x", "s": 30, "color": "black", "linewidths": 1.2, "zorder": 4}
 _CLOUD: dict[str, Any] = {"s": 5, "color": BLUE, "alpha": 0.3, "linewidths": 0, "rasterized": True}
 
@@ -48,6 +49,10 @@ class Figures:
         jets = "jet" in self.fit.runs.columns.get("tokens", "").lower()
         return "Jets D" if jets else "Data D"
 
+    @property
+    def _loss_title(self) -> str:
+        return "Loss" if self.fit.runs.scale.better == "lower" else "Error rate"
+
     def _law(self, params: Floats, tokens: Floats) -> Floats:
         return self.fit.problem.loss(self.fit.x, params, tokens, self.fit.typical_variables)
 
@@ -55,9 +60,16 @@ class Figures:
         params = self.fit.optimal_params(flops)
         return params, flops / self.fit.runs.flops_factor / params
 
+    def _marks(self, answer: Plan | Prediction | None) -> dict[str, Floats]:
+        """Figures draw an accuracy as its error rate."""
+        values = {name: getattr(answer, name, None) for name in (*_PLACE, *_LOSSES)}
+        marks = {name: np.ravel([] if value is None else value) for name, value in values.items()}
+        loss, *ends = (self.fit.runs.scale.to_loss(marks[name]) for name in _LOSSES)
+        return marks | dict(zip(_LOSSES, (loss, *np.sort(ends, axis=0)), strict=True))
+
     def contours(self, target: Plan | Prediction | None = None) -> Figure:
         """Lines of equal loss over compute and size, with the efficient frontier and the runs."""
-        fit, runs, marks = self.fit, self.fit.runs, _marks(target)
+        fit, runs, marks = self.fit, self.fit.runs, self._marks(target)
         flops = spread(runs.flops, marks["flops"], margin=3)
         sizes = spread(runs.params, marks["params"])[:, None]
         surface = self._law(sizes, flops / runs.flops_factor / sizes)
@@ -84,21 +96,21 @@ class Figures:
             if len(marks["flops"]):
                 draw_dots(axes, marks["flops"], marks["params"], **STAR, label=_title(target))
             label_plainly(axes.yaxis, sizes, count)
-            bar = figure.colorbar(dots, label="Loss")
+            bar = figure.colorbar(dots, label=self._loss_title)
             label_plainly(bar.ax.yaxis, np.array([lowest, runs.loss.max()]))
             figure.legend(loc="outside upper left", ncols=3)
         return figure
 
     def frontier(self, target: Plan | Prediction | None = None) -> Figure:
         """Loss against compute: the runs, and the best loss of each budget with its interval."""
-        runs, marks = self.fit.runs, _marks(target)
+        runs, marks = self.fit.runs, self._marks(target)
         flops = spread(runs.flops, marks["flops"], 15 * runs.flops.max())
-        best = self.fit.predict_best(flops)
+        best = self._marks(self.fit.predict_best(flops))
         with new_figure() as figure:
             axes = figure.subplots()
-            axes.set(xscale="log", yscale="log", xlabel=COMPUTE, ylabel="Loss")
-            axes.plot(flops, best.loss, color=ORANGE, zorder=4, label="Best size at each budget")
-            draw_band(axes, flops, best.low, best.high, best.level, ORANGE)
+            axes.set(xscale="log", yscale="log", xlabel=COMPUTE, ylabel=self._loss_title)
+            axes.plot(flops, best["loss"], color=ORANGE, zorder=4, label="Best size at each budget")
+            draw_band(axes, flops, best["low"], best["high"], self.fit.level, ORANGE)
             if self.fit.prior is not None:
                 by_law = self._law(*self._efficient(flops))
                 axes.plot(flops, by_law, "--", color=GREY, lw=1, label="The Chinchilla law alone")
@@ -128,7 +140,7 @@ class Figures:
         shades = ScalarMappable(colors.LogNorm(budgets[0] / 1.1, budgets[-1] * 1.1), SHADES)
         with new_figure() as figure:
             axes = figure.subplots()
-            axes.set(xscale="log", yscale="log", xlabel=SIZE, ylabel="Loss")
+            axes.set(xscale="log", yscale="log", xlabel=SIZE, ylabel=self._loss_title)
             for budget, members in zip(budgets, groups, strict=True):
                 params = runs.params[members]
                 loss = runs.loss[members]
@@ -265,12 +277,12 @@ class Figures:
 
     def metric(self, column: str, target: Plan | Prediction | None = None) -> Figure:
         """A downstream metric against the loss, with the link and the link's own interval."""
-        link, marks = self.fit.link(column), _marks(target)
+        link, marks = self.fit.link(column), self._marks(target)
         losses = spread(link.losses, marks["low"], marks["high"], margin=1.05)
         curve = link.carry(losses, losses, losses, self.fit.level)
         with new_figure(height=3.8) as figure:
             axes = figure.subplots()
-            axes.set(xlabel="Loss", ylabel=literal(link.column))
+            axes.set(xlabel=self._loss_title, ylabel=literal(link.column))
             axes.plot(losses, curve.value, color=GREEN, label=f"Link ({link.form})")
             draw_band(axes, losses, curve.low, curve.high, self.fit.level, GREEN)
             draw_dots(axes, link.losses, link.values, color=BLUE, label="Runs")
@@ -284,12 +296,6 @@ class Figures:
                 label_plainly(axes.yaxis, np.array(axes.get_ylim()))
             axes.legend()
         return figure
-
-
-def _marks(target: Plan | Prediction | None) -> dict[str, Floats]:
-    names = ("params", "flops", "loss", "low", "high")
-    values = {name: getattr(target, name, None) for name in names}
-    return {name: np.ravel([] if value is None else value) for name, value in values.items()}
 
 
 def _title(target: Plan | Prediction | None) -> str:

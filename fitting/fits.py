@@ -18,12 +18,12 @@ from fitting.plan import planning
 from fitting.plan.constraints import constrained
 from fitting.plan.planning import Plan
 from fitting.predict.backtests import Backtest
-from fitting.predict.calibration import Calibration, smaller_parts
+from fitting.predict.calibration import Calibration
 from fitting.predict.links import Link, fit_link
 from fitting.predict.posterior import Posterior
 from fitting.predict.prediction import Basis, Prediction, predict
 from fitting.predict.priors import Prior, choose_kind, shipped_prior
-from fitting.predict.trust import TrackRecord
+from fitting.predict.track_record import TrackRecord, smaller_parts
 from fitting.stats.arrays import Mask
 from fitting.stats.gauss_newton import Status
 from fitting.tables.reading import read_runs, read_targets
@@ -36,6 +36,7 @@ from fitting.tables.runs import (
     positive,
     runs_from_arrays,
 )
+from fitting.tables.scales import chance_of
 from fitting.tables.sweeps import Sweep
 from fitting.tune.tuning import tune
 from foretrain.io import InputError
@@ -50,14 +51,13 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 Metrics = str | Sequence[str] | None
 
-_RECORD_REACH = 10
-
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Fit(LawFit):
     """A fitted law, and the predictor for the same runs. `fit` makes it.
 
-    `prior` is the kind of prior that predictions use, or None if they use the law alone.
+    `prior` is the kind of prior that predictions use, or None if they use the law alone. `chance`
+    is the loss of an untrained model, if it is known.
 
     With a `sweep`, the runs are the best of its cells, and a plan has a rate and a batch.
     """
@@ -65,6 +65,7 @@ class Fit(LawFit):
     prior: str | None = None
     constants: Prior = dataclasses.field(default_factory=shipped_prior)
     sweep: Sweep | None = None
+    chance: float | None = None
 
     def __repr__(self) -> str:
         law = ", ".join(f"{name}={value:.4g}" for name, value in self.law.items())
@@ -76,13 +77,11 @@ class Fit(LawFit):
 
     @functools.cached_property
     def calibration(self) -> Calibration:
-        return Calibration.of(self.problem, self.x)
+        return Calibration.of(self.problem, self.x, self._posterior)
 
     @functools.cached_property
     def predictor(self) -> Posterior | Calibration:
-        if self.prior is None:
-            return self.calibration
-        return Posterior.of(self.runs, self.constants, self.prior)
+        return self.calibration if self.prior is None else self._posterior(self.runs)
 
     def predict(
         self,
@@ -101,13 +100,14 @@ class Fit(LawFit):
           params, tokens: Numbers, or arrays that broadcast.
           flops: Their compute, if it does not follow from the table's FLOPs per parameter per
             datum. It only sets how far beyond the fitted runs they lie.
-          unique_tokens: For a law of repeated data. The default is no repetition.
+          unique_tokens: The distinct data among `tokens`. The default is the runs', if they all
+            have the same, and otherwise no repetition.
           metric: One or more columns of the table to predict too, through `link`.
           variables: The values of any others that the law takes.
         """
-        level = self.level if level is None else level
+        level = check_level(self.level if level is None else level)
         given = {UNIQUE_TOKENS: unique_tokens, **(variables or {})}
-        return predict(self._basis(metric), params, tokens, flops, given, level)
+        return predict(self._basis(metric, level), params, tokens, flops, given, level)
 
     def predict_table(
         self, table: TableLike, *, metric: Metrics = None, level: Number | None = None
@@ -148,7 +148,7 @@ class Fit(LawFit):
         Args:
           metric: Columns of the table to predict too, or the one to aim at with `target`.
           max_tokens: The most data that the run may see.
-          unique_tokens: The data that exists, which a law of repeated data may repeat.
+          unique_tokens: The data that exists, which the run may repeat.
           flops_factor: FLOPs per parameter per datum. The default is the table's.
           accelerator: A name such as "a100" or "tpu-v5e", or a peak in FLOP/s.
           utilisation: The share of that peak that training reaches.
@@ -158,7 +158,8 @@ class Fit(LawFit):
             training on them. A budget then pays for both, and a wanted loss minimises their sum.
           variables: The values of any others that the law takes.
         """
-        if unique_tokens is not None and not self.problem.law.uses_unique_tokens:
+        counts_repeats = self.prior is not None or self.problem.law.uses_unique_tokens
+        if unique_tokens is not None and not counts_repeats:
             raise InputError(
                 f"The {self.problem.law.name} law knows nothing of repeated data. Cap the data "
                 "with --max-tokens, or use --law data-constrained."
@@ -171,7 +172,7 @@ class Fit(LawFit):
         hardware = planning.Hardware.of(accelerator, as_number(utilisation, "utilisation"))
         goals = {"flops": flops, "hours": hours, "loss": loss, "target": target}
         level = check_level(self.level if level is None else level)
-        plan = planning.plan(self._basis(metric), frontier, hardware, goals, level)
+        plan = planning.plan(self._basis(metric, level), frontier, hardware, goals, level)
         if self.sweep is None or not plan.reachable:
             return plan
         tuning = tune(self.sweep, params=plan.params, tokens=plan.tokens, level=level)
@@ -188,36 +189,20 @@ class Fit(LawFit):
     def part(self, keep: NDArray[Any]) -> Self:
         """The same law, objective and prior fitted afresh, without resamples, to a mask of runs."""
         problem = dataclasses.replace(self.problem, runs=self.runs.select(keep))
-        prior: dict[str, Any] = {"prior": self.prior, "constants": self.constants}
+        prior = {name: getattr(self, name) for name in ("prior", "constants", "chance")}
         return self._of(problem, 0, self.resampling, 0, self.level, **prior)
 
     @functools.cached_property
     def backtests(self) -> list[Backtest]:
         """Fits of the runs up to 1/3, 1/10… 1/1000 of the largest compute, each predicting the
         rest. Empty if no such part has 8 runs of 3 sizes."""
-        return [self._backtest(*pair, ~pair[1]) for pair in smaller_parts(self.problem).items()]
+        parts = smaller_parts(self.runs, self.problem.free)
+        return [self._backtest(reach, part) for reach, part in parts.items()]
 
-    @functools.cached_property
+    @property
     def track_record(self) -> TrackRecord | None:
         """How the runs up to a tenth of the largest compute, or else a third, predict the top."""
-        parts, runs = smaller_parts(self.problem), self.runs
-        reach = max((reach for reach in parts if reach <= _RECORD_REACH), default=None)
-        if reach is None:
-            return None
-        sound = np.isin(runs.loss, self.predictor.runs.loss) & ~parts[reach]
-        if not sound.any():
-            return None
-        test = self._backtest(
-            reach, parts[reach], sound & (runs.flops > runs.flops[sound].max() / 3)
-        )
-        return TrackRecord(
-            reach=float(test.held_out.flops.max() / test.fit.runs.flops.max()),
-            fitted=len(test.fit.runs),
-            predicted=len(test.held_out),
-            covered=int(test.covered.sum()),
-            error=float(np.median(test.errors)),
-            half_width=test.half_width,
-        )
+        return self._basis(None, self.level).track_record
 
     @property
     def plot(self) -> "Figures":
@@ -273,16 +258,21 @@ class Fit(LawFit):
             },
         }
 
-    def _backtest(self, reach: float, part: Mask, held_out: Mask) -> Backtest:
-        earlier, later = self.part(part), self.runs.select(held_out)
+    def _posterior(self, runs: Runs) -> Posterior:
+        return Posterior.of(runs, self.constants, choose_kind(runs, self.prior), self.chance)
+
+    def _backtest(self, reach: float, part: Mask) -> Backtest:
+        earlier, later = self.part(part), self.runs.select(~part)
         basis = Basis(earlier, earlier.predictor, (), None)
         sizes = (later.params, later.tokens, later.flops, later.variables)
         return Backtest(reach, earlier, later, predict(basis, *sizes, self.level))
 
-    def _basis(self, metric: Metrics) -> Basis:
+    def _basis(self, metric: Metrics, level: float) -> Basis:
         names = [metric] if isinstance(metric, str) else metric or ()
         links = {link.column: link for link in map(self.link, names)}
-        return Basis(self, self.predictor, tuple(links.values()), self.track_record)
+        backtest, widening = self.predictor.backtest, self.predictor.backtest_widening
+        record = backtest and backtest.record(level, widening)
+        return Basis(self, self.predictor, tuple(links.values()), record, self.runs.scale)
 
 
 def fit(
@@ -303,6 +293,7 @@ def fit(
     level: Number = 0.8,
     seed: int = 0,
     variables: Variables | None = None,
+    chance: Number | None = None,
     **reading: Any,
 ) -> Fit:
     """Fits a scaling law, by default L = E + A / N^alpha + B / D^beta. No start is needed.
@@ -326,6 +317,7 @@ def fit(
       level: The probability of intervals.
       seed: Of the resampling.
       variables: Each run's values of any others that the law takes. A table has them as columns.
+      chance: What an untrained model scores, such as ln K for K classes. Predictions stay better.
       reading: For a table, the options of `read_runs`, such as `where` and `loss_column`.
     """
     form = find_law("chinchilla" if law is None else law)
@@ -355,4 +347,6 @@ def fit(
         )
     kind = None if by_law else choose_kind(runs, prior)
     level = check_level(level)
-    return Fit._of(problem, int(count), resampling, seed, level, prior=kind, sweep=sweep)
+    ceiling = chance_of(runs, None if chance is None else as_number(chance, "chance"))
+    more = {"prior": kind, "sweep": sweep, "chance": ceiling}
+    return Fit._of(problem, int(count), resampling, seed, level, **more)

@@ -70,6 +70,9 @@ class ParticleViTFamily(ParticleViTWeights):
     def embed(self, checkpoint: paths.PathLike, data: paths.PathLike, out: paths.PathLike) -> int:
         return inference.embed(checkpoint, data, out, self)
 
+    def chance_loss(self, config: ConfigDict) -> float:
+        return math.log(config.model.classes)
+
     def study_settings(self) -> dict[str, Any]:
         # The jets to simulate first go into config.data.path, and into tagging.top.path.
         simulate = {"jets": 0, "tagging_jets": 0, "seed": 0}

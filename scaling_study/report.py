@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import pandas as pd
 from etils import epath
 from matplotlib.figure import Figure
 from rich.filesize import decimal
@@ -54,6 +55,7 @@ def write_report(workdir: epath.Path, design: Design) -> None:
         farthest=farthest,
         finished=bool(result),
         runs=runs,
+        slices_title=_slices_title(runs),
         table=table.to_dict("records"),
         about=design.family.about(config, design.task.description),
         unit=unit,
@@ -65,3 +67,12 @@ def write_report(workdir: epath.Path, design: Design) -> None:
         comparisons=downstream.comparisons(result) if result else ({}, ""),
         storage=lambda size: decimal(round(size)),
     )
+
+
+def _slices_title(runs: pd.DataFrame) -> str:
+    """A slice shows its best size if a smaller and a larger one did worse."""
+    slices = [own.groupby("params").loss.mean() for _, own in runs.groupby("budget")]
+    shown = sum(0 < losses.argmin() < len(losses) - 1 for losses in slices)
+    if shown == len(slices):
+        return "Each budget has a best size"
+    return f"A best size shows in {shown or 'none'} of the {len(slices)} slices"

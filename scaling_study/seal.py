@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from etils import epath
-from ml_collections import ConfigDict
 
 import fitting
 from foretrain.io import InputError, paths
@@ -71,15 +70,18 @@ def read_ladder(workdir: epath.Path) -> pd.DataFrame:
     return pd.read_csv(text, converters={"recipe": str})
 
 
-def fit_table(table: pd.DataFrame, study: ConfigDict, resamples: int) -> fitting.Fit:
+def fit_table(table: pd.DataFrame, design: Design, resamples: int) -> fitting.Fit:
+    study = design.settings
     if table.loss.count() < 5:
         raise InputError(
             f"{table.loss.isna().sum()} of the ladder's {len(table)} runs diverged, and the rest "
             "cannot be fitted. Lower config.optimiser.learning_rate, in a new --workdir."
         )
-    if study.prior == "none" or study.law != "chinchilla":
-        return fitting.fit(table, law=study.law, resamples=resamples)
-    return fitting.fit(table, prior=study.prior or None, resamples=resamples)
+    chance = design.family.chance_loss(design.config)
+    known = {"chance": chance if chance is not None and table.loss.min() < chance else None}
+    by_law = study.prior == "none" or study.law != "chinchilla"
+    chosen: dict[str, Any] = {"law": study.law} if by_law else {"prior": study.prior or None}
+    return fitting.fit(table, resamples=resamples, **chosen | known)
 
 
 def predict(

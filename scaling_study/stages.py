@@ -247,7 +247,7 @@ class Study(Staged):
     def _refine(self, stage: str) -> dict[str, Any]:
         study, ladder = self.config.study, self._ladder(before=stage)
         table = seal.ladder_table(self.design, ladder, [], self._outcomes(ladder))
-        fit, cells = seal.fit_table(table, study, 0), {run.name: run.cell for run in ladder}
+        fit, cells = seal.fit_table(table, self.design, 0), {run.name: run.cell for run in ladder}
         misfits = {cells[n]: miss for n, miss in zip(fit.runs.names, fit.residuals, strict=True)}
         spent = sum(run.flops for run in (*self.design.tuning(), *ladder))
         spare = study.budget - spent if study.budget else math.inf
@@ -261,7 +261,7 @@ class Study(Staged):
             self.design, ladder, evaluated, self._outcomes([*ladder, *evaluated])
         )
         write_csv(self.workdir / seal.TABLE, table)
-        fit, tuned = seal.fit_table(table, study, study.resamples), self._tuning()
+        fit, tuned = seal.fit_table(table, self.design, study.resamples), self._tuning()
         targets = self.design.targets(
             self._rule(), cells or self.design.target_cells(fit.predictor.loss)
         )

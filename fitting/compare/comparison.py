@@ -10,10 +10,12 @@ from numpy.typing import ArrayLike
 from fitting.compare.decision import DecidingRun, decide
 from fitting.compare.gaps import GapPrior
 from fitting.compare.model import ComparisonModel, Recipe
+from fitting.compare.stability import Instability, find_instabilities
 from fitting.compare.summaries import of_comparison
 from fitting.laws.targets import Target
 from fitting.predict import trust
 from fitting.stats.arrays import Floats
+from fitting.stats.outliers import DIVERGED
 from fitting.stats.threads import one_thread
 from fitting.tables.recipes import Recipes, read_recipes
 from fitting.tables.runs import check_level, decades_beyond, positive
@@ -77,6 +79,8 @@ class Comparison:
       decided: Whether the interval of the `best` recipe's lead over each other one excludes zero.
       close: The recipes for which it does not. `next_runs` would settle the closest.
       reach: How many times beyond the baseline's runs the target lies.
+      unstable: The recipes whose largest runs failed. Each comes last, and its loss and difference
+        are for a run that does not.
       field: The model that all this comes from.
     """
 
@@ -95,6 +99,7 @@ class Comparison:
     warnings: list[str]
     table: Recipes = dataclasses.field(repr=False)
     field: ComparisonModel = dataclasses.field(repr=False)
+    unstable: tuple[Instability, ...] = ()
 
     def __getitem__(self, recipe: str) -> Standing:
         name = self.table.find(recipe)
@@ -103,7 +108,8 @@ class Comparison:
     def differences(self, recipe: str, flops: ArrayLike) -> Floats:
         """(3, budgets): the difference and its interval, at the target's tokens per parameter."""
         budgets = np.atleast_1d(positive("flops", flops))
-        return _differences(self.table, self.field, self._recipe(recipe), budgets, self.level)
+        gaps = self.field.difference(self._recipe(recipe), budgets, self.level)
+        return _differences(self.table, self.field, gaps, budgets)
 
     def observed(self, recipe: str) -> Floats:
         """(3, pairs): the params, FLOPs and difference of the pairs of runs that it rests on."""
@@ -139,6 +145,7 @@ class Comparison:
             **own,
             "recipes": list(map(dataclasses.asdict, self.recipes)),
             "next_runs": list(map(dataclasses.asdict, self.next_runs)),
+            "unstable": list(map(dataclasses.asdict, self.unstable)),
             "by": self.table.by,
             "metric": self.table.metric,
             "better": self.table.scale.better,
@@ -197,15 +204,37 @@ def compare(
     if sizes and flops is None:
         raise InputError("sizes say how a budget is spent. Give it as flops.")
     own = {table.find(name): Target(n, d, None) for name, (n, d) in (sizes or {}).items()}
-    model = ComparisonModel.of(table, table.find(baseline), target, own, prior, constants)
+
+    def answer(recipes: Recipes) -> Comparison:
+        model = ComparisonModel.of(recipes, table.find(baseline), target, own, prior, constants)
+        return _comparison(recipes, model, level)
+
+    found = answer(table)
+    if table.otherwise is not None:
+        other = answer(dataclasses.replace(table, ladders=table.otherwise))
+        if other.best != found.best and (other.decided or found.decided):
+            raise InputError(
+                f"{table.runs.source}: {found.best} or {other.best} wins, by whether "
+                f"{listing(map(repr, table.doubtful))} is a setting, whose best value counts, or "
+                "numbers repeats, whose median does. Say which, with --setting or --repeat."
+            )
+    return found
+
+
+def _comparison(table: Recipes, model: ComparisonModel, level: float) -> Comparison:
     first, budget = model.first, np.array([model.first.flops])
     gaps = {recipe.name: model.difference(recipe, budget, level)[:, 0] for recipe in model.recipes}
-    decision = decide(model, {name: gap[0] for name, gap in gaps.items()}, level)
+    unstable = tuple(find_instabilities(model))
+    risks = {each.recipe: each.risk for each in unstable}
+    for name, gap in gaps.items():  # A run that fails ends at least this much higher.
+        if name != first.name:
+            gap += DIVERGED * np.array([0, -(first.name in risks), name in risks])
+    decision = decide(model, {name: gap[0] for name, gap in gaps.items()}, risks, level)
     standings = [
         _standing(
             table, model, recipe, gaps[recipe.name], decision.probabilities[recipe.name], level
         )
-        for recipe in sorted(model.recipes, key=lambda recipe: gaps[recipe.name][0])
+        for recipe in sorted(model.recipes, key=lambda r: (r.name in risks, gaps[r.name][0]))
     ]
     run = np.array([[first.params], [first.tokens], [first.flops]])
     reach = 10 ** decades_beyond(first.ladder.runs, *run)
@@ -213,7 +242,7 @@ def compare(
         recipes=tuple(standings),
         baseline=first.name,
         best=decision.best,
-        decided=not decision.close,
+        decided=not decision.close and decision.best not in risks,
         close=decision.close,
         next_runs=decision.next_runs,
         params=first.params,
@@ -223,6 +252,7 @@ def compare(
         level=level,
         predictor=first.baseline.name,
         warnings=[
+            *map(str, unstable),
             *_about_yardsticks(table, {name: gap[0] for name, gap in gaps.items()}),
             *_about_pairs(model),
             *trust.cautions(first.ladder.runs, run[0], run[1], reach),
@@ -230,14 +260,14 @@ def compare(
         ],
         table=table,
         field=model,
+        unstable=unstable,
     )
 
 
-def _differences(
-    table: Recipes, model: ComparisonModel, recipe: Recipe, flops: Floats, level: float
-) -> Floats:
+def _differences(table: Recipes, model: ComparisonModel, gaps: Floats, flops: Floats) -> Floats:
+    """From gaps in ln(loss) to differences in the table's units."""
     log_loss, unscaled = model.first.baseline_log_loss(flops), table.scale.from_loss
-    own = unscaled(np.exp(log_loss + model.difference(recipe, flops, level).clip(-50, 50)))
+    own = unscaled(np.exp(log_loss + gaps.clip(-50, 50)))
     middle, *ends = own - unscaled(np.exp(log_loss))
     return np.array([middle, *np.sort(ends, axis=0)])
 
@@ -251,10 +281,10 @@ def _standing(
     level: float,
 ) -> Standing:
     budget, first = np.array([recipe.flops]), model.first
-    span = np.hypot(first.baseline_span(budget, level)[:, 0], gap[2] - gap[0]).clip(max=50)
+    span = np.hypot(first.baseline_span(budget, level)[:, 0], np.abs(gap[1:] - gap[0])).clip(max=50)
     log_losses = first.baseline_log_loss(budget) + gap[0] + np.array([0, -span[0], span[1]])
     loss, *ends = table.scale.from_loss(np.exp(log_losses)).tolist()
-    difference = _differences(table, model, recipe, budget, level)[:, 0].tolist()
+    difference = _differences(table, model, gap[:, None], budget)[:, 0].tolist()
     multiplier, most, least = map(model.multiplier, gap.tolist())
     crossing = model.crossing(recipe, level) or (None, None)
     return Standing(

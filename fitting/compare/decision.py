@@ -65,23 +65,30 @@ class _Margin:
         return cls((leader.name, recipe.name), run, gap, margin, detour, scale)
 
 
-def decide(model: ComparisonModel, log_losses: dict[str, float], level: float) -> Decision:
-    """`log_losses` are the recipes' ln(loss) at the target, from any zero."""
-    leader, *others = sorted(model.recipes, key=lambda recipe: log_losses[recipe.name])
+def decide(
+    model: ComparisonModel, log_losses: dict[str, float], risks: dict[str, float], level: float
+) -> Decision:
+    """`log_losses` are the recipes' ln(loss) at the target, from any zero, if they do not fail.
+
+    A recipe with a risk of failing never leads one without.
+    """
+    leader, *others = sorted(model.recipes, key=lambda r: (r.name in risks, log_losses[r.name]))
     leads = [
         _Margin.of(model, leader, recipe, log_losses[recipe.name] - log_losses[leader.name])
         for recipe in others
     ]
     margins, scales = np.transpose([(0, 0), *((each.margin, each.scale) for each in leads)])
     # Half of each margin's variance is the leader's own.
-    chances = probability_of_being_best(-margins, scales, correlation=0.5)
+    failing = np.array([risks.get(recipe.name, 0) for recipe in (leader, *others)])
+    chances = probability_of_being_best(-margins, scales, correlation=0.5, risks=failing)
     close = [each for each in leads if each.margin < intervals.half_width(level) * each.scale]
     close.sort(key=lambda each: each.margin / each.scale)
+    open_ = [each for each in close if not risks.keys() & set(each.names)]
     return Decision(
         leader.name,
         {recipe.name: p for recipe, p in zip((leader, *others), chances.tolist(), strict=True)},
         tuple(each.names[1] for each in close),
-        tuple(_deciding_run(each, level) for each in close[:_MOST_SUGGESTIONS]),
+        tuple(_deciding_run(each, level) for each in open_[:_MOST_SUGGESTIONS]),
     )
 
 

@@ -18,11 +18,13 @@ import scipy
 
 from fitting.compare.pairs import Pairs
 from fitting.stats import gaussian_process as gp
+from fitting.stats import intervals
 from fitting.stats.arrays import Floats, Inputs
 from fitting.stats.evidence import Average
 
 _SETTINGS, _STEADY_SETTINGS = 288, 32
 _MOST_ACCIDENTS, _PAIRS_PER_ACCIDENT = 2, 6
+_REACHES, _FEWEST_PAIRS = (10, 3), 4
 _SIZES = ("log_params", "log_tokens")
 
 Span = tuple[float, float]
@@ -32,22 +34,23 @@ Span = tuple[float, float]
 class GapPrior:
     """Each span is a log-uniform deviation's. All but `noise` are shares of the gap's size."""
 
-    fading: float = 0.5  # The probability that the gap fades with scale, ...
+    fading: float = 0.3  # The probability that the gap fades with scale, ...
     fastest: Span = (0.3, 0.7)  # ... by at most these powers of N and D.
-    trend: Span = (0.01, 0.3)
+    trend: Span = (0.01, 1.0)
     steady: float = 0.005  # The probability of a trend that does not level off, ...
     steady_trend: Span = (0.1, 1.0)  # ... which is steeper, so that only clear runs show one.
-    misfit: Span = (0.01, 0.3)
-    by_size: Span = (0.01, 0.3)  # What the runs of a size share: a shape, a seed, a learning rate.
-    noise: Span = (3e-4, 2e-2)
+    misfit: Span = (0.01, 1.0)
+    by_size: Span = (0.01, 1.0)  # What the runs of a size share: a shape, a seed, a learning rate.
+    noise: Span = (3e-4, 5e-2)
     least_size: float = 0.003  # A gap near zero may still move this much.
     drift: float = 0.015  # For each square root of ln(compute) beyond the pairs.
     trend_power: float = 0.3  # A trend levels off as the terms of a scaling law do.
-    noise_power: float = 0.2  # Of compute: small runs scatter more.
+    noise_power: float = 0.2  # Of compute. In half the settings, small runs scatter more.
     misfit_length: float = 3.0  # In ln N and ln D.
     by_size_length: float = 0.3
     accident_share: float = 0.01  # Of pairs, which have a run that spiked or was mistuned, ...
     accident_size: float = 0.03  # ... by about this much in ln(loss).
+    carried: float = 0.5  # The share of the pairs' own back-test's miss that is expected again.
 
     def for_scores(self) -> "GapPrior":
         """A benchmark's score scatters more than a loss, and its gaps open up as models improve."""
@@ -65,6 +68,7 @@ class Hyperparameters(NamedTuple):
     misfit: Floats
     by_size: Floats
     noise: Floats
+    noise_power: Floats
     steady: Floats  # The deviation of a straight trend.
     probability: Floats
 
@@ -76,8 +80,8 @@ class Hyperparameters(NamedTuple):
         def log_uniform(span: Span, draws: Floats) -> Floats:
             return span[0] * (span[1] / span[0]) ** draws
 
-        halton = scipy.stats.qmc.Halton(6, scramble=False).fast_forward(1)
-        first, second, *rest = halton.random(_SETTINGS).T[..., None]
+        halton = scipy.stats.qmc.Halton(7, scramble=False).fast_forward(1)
+        first, second, *rest, last = halton.random(_SETTINGS).T[..., None]
         is_steady = np.arange(_SETTINGS)[:, None] >= _SETTINGS - _STEADY_SETTINGS
         fades = (first < prior.fading) & ~is_steady
         by_size, by_data = second, first / max(prior.fading, 1e-9)
@@ -86,7 +90,15 @@ class Hyperparameters(NamedTuple):
         steady = is_steady * log_uniform(prior.steady_trend, second)
         shares = np.where(is_steady, prior.steady, 1 - prior.steady)
         shares /= np.where(is_steady, _STEADY_SETTINGS, _SETTINGS - _STEADY_SETTINGS)
-        return cls._make([*fading, *map(log_uniform, spans, rest), steady, shares])
+        return cls._make(
+            [
+                *fading,
+                *map(log_uniform, spans, rest),
+                prior.noise_power * (last < 0.5),
+                steady,
+                shares,
+            ]
+        )
 
 
 def kernel(settings: Hyperparameters, prior: GapPrior, size: float) -> gp.Kernel:
@@ -110,9 +122,10 @@ def kernel(settings: Hyperparameters, prior: GapPrior, size: float) -> gp.Kernel
     ]
 
 
-def noise_variance(noise: Floats, prior: GapPrior, at: Inputs) -> Floats:
+def noise_variance(settings: Hyperparameters, at: Inputs) -> Floats:
     """Of one pair of runs."""
-    return (noise * np.exp(-prior.noise_power * (at["log_params"] + at["log_tokens"]))) ** 2
+    log_compute = at["log_params"] + at["log_tokens"]
+    return (settings.noise * np.exp(-settings.noise_power * log_compute)) ** 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,16 +134,18 @@ class Gap:
 
     Attributes:
       origin: Among the most expensive pairs, where the gap is of about this `size`.
-      noise: Under each setting that the `average` kept.
+      settings: Those that the `average` kept.
+      widening: What the pairs' own back-test adds to the deviation, for each decade beyond them.
     """
 
     pairs: Pairs
     prior: GapPrior
     origin: Floats
     size: float
-    noise: Floats
+    settings: Hyperparameters
     process: gp.GaussianProcess
     average: Average
+    widening: float = 0.0
 
     @classmethod
     def of(cls, pairs: Pairs, prior: GapPrior) -> "Gap":
@@ -147,7 +162,21 @@ class Gap:
             if as_accident < gap.average.log_evidence:
                 break
             gap = rest
-        return gap
+        return dataclasses.replace(gap, widening=gap._backtest())
+
+    def _backtest(self) -> float:
+        """Predicts the dearest pairs from those ten times cheaper, or else three times."""
+        pairs, decades = self.pairs, self.pairs.log_sizes.sum(axis=0) / np.log(10)
+        below = decades.max() - decades
+        for reach in _REACHES:
+            if np.sum(cheap := below >= np.log10(reach / 1.02)) >= _FEWEST_PAIRS:
+                dear = ~cheap & (below < np.log10(3))
+                earlier = self._of_all(pairs.select(cheap), self.prior)
+                mean, deviation = earlier.predict(pairs.log_sizes[:, dear])
+                beyond = decades[dear] - decades[cheap].max()
+                misses = mean - pairs.gaps[dear], intervals.NORMAL_80 * deviation
+                return self.prior.carried * intervals.unexpected_error(*misses, beyond)
+        return 0.0
 
     @classmethod
     def _of_all(cls, pairs: Pairs, prior: GapPrior) -> "Gap":
@@ -155,15 +184,13 @@ class Gap:
         origin = pairs.log_sizes @ shares[:, None]
         size = float(np.sqrt(shares @ pairs.gaps**2 + prior.least_size**2))
         settings, inputs = Hyperparameters.of(prior), _inputs(pairs.log_sizes - origin)
-        noise = (
-            noise_variance(settings.noise, prior, inputs) / pairs.repeats + pairs.shift_errors**2
-        )
+        noise = noise_variance(settings, inputs) / pairs.repeats + pairs.shift_errors**2
         process = gp.GaussianProcess.of(kernel(settings, prior, size), inputs, noise)
         process = process.given(pairs.gaps)
         with np.errstate(divide="ignore"):  # A prior may rule a setting out.
             average = Average.by_evidence(process.log_evidence + np.log(settings.probability[:, 0]))
-        kept = settings.noise[average.kept], process.select(average.kept)
-        return cls(pairs, prior, origin, size, *kept, average)
+        kept = Hyperparameters._make(values[average.kept] for values in settings)
+        return cls(pairs, prior, origin, size, kept, process.select(average.kept), average)
 
     def mean(self, log_sizes: Floats) -> Floats:
         return self.average.weights @ self.process.mean(_inputs(log_sizes - self.origin))
@@ -175,7 +202,8 @@ class Gap:
         # No table shows what changes beyond it, so from there the gap also takes a random walk.
         beyond = np.maximum(log_sizes.sum(axis=0) - self.pairs.log_sizes.sum(axis=0).max(), 0)
         drift = (self.prior.drift * self.size) ** 2 * np.minimum.outer(beyond, beyond)
-        noise = weights @ noise_variance(self.noise, self.prior, at)
+        drift += np.outer(*[self.widening * beyond / np.log(10)] * 2)
+        noise = weights @ noise_variance(self.settings, at)
         return self.process.covariance(at, weights) + between + drift, noise
 
     def predict(self, log_sizes: Floats) -> tuple[Floats, Floats]:

@@ -17,6 +17,7 @@ from fitting.stats import intervals
 from fitting.stats.arrays import Floats
 from fitting.tables.recipes import Ladder, Recipes
 from fitting.tables.runs import Runs
+from fitting.tables.scales import chance_of
 
 _FURTHEST_MULTIPLIER = 1e4
 _CROSSINGS_BEYOND = 100  # Times the target's compute.
@@ -80,7 +81,9 @@ class ComparisonModel:
     ) -> "ComparisonModel":
         """`sizes` are the runs on which some recipes spend the target's budget."""
         base = table.ladders[baseline]
-        predictor = Posterior.of(base.runs, shipped_prior(), choose_kind(base.runs, prior))
+        predictor = Posterior.of(
+            base.runs, shipped_prior(), choose_kind(base.runs, prior), chance_of(base.runs, None)
+        )
 
         def make(name: str, ladder: Ladder) -> Recipe:
             is_first = name == baseline

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fitting.stats.arrays import Floats
+from fitting.stats.arrays import Floats, Mask
 from fitting.stats.outliers import has_diverged, noise_limit
 from fitting.tables.recipes import Ladder
 
@@ -23,10 +23,13 @@ class Pairs(NamedTuple):
     names: NDArray[np.object_]  # (2, pairs).
     odd: list[str]  # The names of runs that were left out, because one of a pair looks unsound.
 
+    def select(self, keep: Mask) -> "Pairs":
+        return Pairs._make([*(values[..., keep] for values in self[:-1]), self.odd])
+
     def without(self, position: int, is_higher: bool) -> "Pairs":
         """Of the two runs, the one with the higher loss than expected is blamed."""
         odd = [*self.odd, self.names[0 if is_higher else 1, position]]
-        return Pairs._make([*(np.delete(values, position, axis=-1) for values in self[:-1]), odd])
+        return self.select(np.arange(len(self.gaps)) != position)._replace(odd=odd)
 
 
 def pair_up(one: Ladder, other: Ladder, surface: Callable[..., Floats]) -> Pairs:

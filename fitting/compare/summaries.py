@@ -28,7 +28,7 @@ def of_comparison(comparison: "Comparison") -> list[Summary]:
         *(_crossing(comparison, each) for each in comparison.recipes if each.crossing_flops),
     ]
     first = Summary(verdict(comparison), header, rows, remarks)
-    return [first] if comparison.decided else [first, _next_runs(comparison)]
+    return [first, _next_runs(comparison)] if comparison.next_runs else [first]
 
 
 def verdict(comparison: "Comparison") -> str:
@@ -36,6 +36,12 @@ def verdict(comparison: "Comparison") -> str:
     if len({count(standing.params) for standing in comparison.recipes}) == 1:
         at = f"{count(comparison.params)} parameters on {count(comparison.tokens)} tokens ({at})"
     chance = _chance(comparison.recipes[0].probability_best)
+    unstable = [each.recipe for each in comparison.unstable]
+    if doubted := [name for name in (comparison.best, *comparison.close) if name in unstable]:
+        return (
+            f"The largest runs of {listing(doubted, 6)} failed, so at {at} the runs cannot decide. "
+            f"The likeliest to be best is {comparison.best}, at {chance}."
+        )
     if comparison.decided:
         return f"At {at}, {comparison.best} is the best, with a probability of {chance}."
     return (

@@ -142,6 +142,4 @@ class LawFit:
 
     @property
     def typical_variables(self) -> dict[str, float]:
-        """Where a figure over N and D holds the law's variables: their medians, with fresh data."""
-        names = set(self.problem.law.variables) - {UNIQUE_TOKENS}
-        return {name: float(np.median(self.runs.variables[name])) for name in names}
+        return self.problem.typical_variables

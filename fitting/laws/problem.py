@@ -92,6 +92,12 @@ class Problem:
     def free(self) -> int:
         return len(self.law.ranges) - len(self.pins)
 
+    @property
+    def typical_variables(self) -> dict[str, float]:
+        """Where a figure over N and D holds the law's variables: their medians, with fresh data."""
+        names = set(self.law.variables) - {UNIQUE_TOKENS}
+        return {name: float(np.median(self.runs.variables[name])) for name in names}
+
     @functools.cached_property
     def centre(self) -> Floats:
         """The logarithms of the runs' typical params and tokens."""

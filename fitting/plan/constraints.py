@@ -5,6 +5,7 @@ from typing import Any
 
 from fitting.laws.frontier import Frontier, crossing
 from fitting.tables.runs import positive
+from fitting.tables.scales import Scale
 from foretrain.io import InputError
 from foretrain.io.numbers import as_number
 
@@ -34,7 +35,7 @@ class Constraints:
 
     Attributes:
       free_params, free_tokens, free_loss: The best run for the plan's training compute.
-      extra_loss: The plan's loss minus that.
+      extra_loss: How much worse the plan's loss is.
       matching_params, matching_tokens, matching_flops: The cheapest run with the plan's loss.
       compute_ratio: The plan's training compute over that run's.
       total_ratio: The same for training and serving together. Under 1, the plan saves.
@@ -51,7 +52,7 @@ class Constraints:
     total_ratio: float
 
     @classmethod
-    def of(cls, frontier: Frontier, params: float, tokens: float) -> "Constraints":
+    def of(cls, frontier: Frontier, params: float, tokens: float, scale: Scale) -> "Constraints":
         free, flops = frontier.free, frontier.factor * params * tokens
         loss = float(frontier.surface(params, tokens, frontier.variables))
         best = float(free.params(flops))
@@ -63,8 +64,8 @@ class Constraints:
         return cls(
             free_params=best,
             free_tokens=float(free.tokens(flops, best)),
-            free_loss=best_loss,
-            extra_loss=loss - best_loss,
+            free_loss=scale.from_loss(best_loss),
+            extra_loss=abs(scale.from_loss(loss) - scale.from_loss(best_loss)),
             matching_params=matching,
             matching_tokens=float(free.tokens(enough, matching)),
             matching_flops=enough,

@@ -14,7 +14,7 @@ from fitting.plan.constraints import Constraints
 from fitting.plan.next_runs import NextRun, suggest_runs
 from fitting.predict.links import MetricPrediction
 from fitting.predict.prediction import Basis, Prediction, predict
-from fitting.predict.trust import TrackRecord
+from fitting.predict.track_record import TrackRecord
 from fitting.stats.arrays import Floats
 from fitting.stats.threads import one_thread
 from fitting.tables.runs import UNIQUE_TOKENS, positive
@@ -41,7 +41,7 @@ class Plan:
         end of its interval reach it. `flops_high` is None if the far end never does.
       hours: Accelerator hours, at `flops_per_hour`. `hours_low` and `hours_high` follow the FLOPs.
       flops_factor: FLOPs per parameter per datum.
-      predictor, law_loss, metrics, track_record, diverged: As in `Prediction`.
+      predictor, law_loss, metrics, track_record, diverged, quantity, weights: As in `Prediction`.
       flops: Of training. `total_flops` adds the `serving_flops`, and is what a budget pays for.
       constraints: What they cost, if there are any.
       lr, batch: For a sweep, those of the `tuning` of this run.
@@ -69,6 +69,8 @@ class Plan:
     law_loss: float | None = None
     track_record: TrackRecord | None = None
     diverged: tuple[str, ...] = ()
+    quantity: str = "loss"
+    weights: dict[str, float] = dataclasses.field(default_factory=dict)
     serving_flops: float | None = None
     total_flops: float | None = None
     constraints: Constraints | None = None
@@ -157,6 +159,7 @@ def plan(
     common: dict[str, Any] = {
         "predictor": predictor.name,
         "track_record": basis.track_record,
+        "quantity": basis.quantity,
         "level": level,
         "accelerator": hardware.name,
         "utilisation": hardware.utilisation,
@@ -175,7 +178,8 @@ def plan(
             )
     else:
         watched = basis if kind == "target" else dataclasses.replace(basis, links=())
-        sign = -1 if watched.links and not watched.links[0].rises_with_loss else 1
+        rises = watched.links[0].rises_with_loss if watched.links else basis.scale.better == "lower"
+        sign = 1 if rises else -1
 
         def outcomes(budgets: Floats) -> Floats:
             """The expected, best and worst outcome, signed so that lower is better."""
@@ -195,7 +199,7 @@ def plan(
             capped = " and these constraints" * frontier.is_constrained
             if frontier.max_tokens < np.inf or UNIQUE_TOKENS in frontier.variables:
                 capped = " and this much data"
-            name = watched.links[0].column if watched.links else "loss"
+            name = watched.links[0].column if watched.links else basis.quantity
             reason = (
                 f"A value of {goal:g} for {name} is out of reach. With {_FURTHEST:.0e} times "
                 f"the compute of the largest run{capped}, the {predictor.name} gives {best:.4g}."
@@ -229,7 +233,9 @@ def plan(
         flops=training,
         serving_flops=serving,
         total_flops=training + serving,
-        constraints=Constraints.of(frontier, params, tokens) if frontier.is_constrained else None,
+        constraints=Constraints.of(frontier, params, tokens, basis.scale)
+        if frontier.is_constrained
+        else None,
         loss=float(at.loss),
         low=float(at.low),
         high=float(at.high),
@@ -242,6 +248,7 @@ def plan(
         next_runs=suggest_runs(predictor, frontier, params, tokens),
         law_loss=float(at.law_loss),
         diverged=at.diverged,
+        weights=dict(at.weights),
         warnings=[*warnings, *at.warnings],
         **bounds,
         **common,

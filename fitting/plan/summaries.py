@@ -27,7 +27,7 @@ def of_plan(plan: Plan) -> list[Summary]:
     rows = [
         ("params", count(at["params"]), " to ".join(map(count, at["params_interval"]))),
         ("tokens", count(at["tokens"]), ""),
-        ("loss", f"{plan.loss:#.4g}", span_text(at["low"], at["high"])),
+        (plan.quantity, f"{plan.loss:#.4g}", span_text(at["low"], at["high"])),
         ("FLOPs", compute(at["flops"]), flops_span),
         ("accelerator hours", _hours(at["hours"]), hours_span),
     ]
@@ -35,7 +35,7 @@ def of_plan(plan: Plan) -> list[Summary]:
     if plan.serving_flops:
         rows.insert(-1, ("FLOPs with serving", compute(at["total_flops"]), ""))
     if not at["low"] <= at["law_loss"] <= at["high"]:
-        rows.insert(3, (f"loss {BY_THE_LAW}", f"{plan.law_loss:#.4g}", ""))
+        rows.insert(3, (f"{plan.quantity} {BY_THE_LAW}", f"{plan.law_loss:#.4g}", ""))
     smallest, largest = map(count, at["params_range"])
     remarks: Sequence[str] = (
         f"Sizes from {' to '.join(map(count, at['params_as_good']))} are as good, within the "
@@ -87,11 +87,11 @@ def _of_constraints(plan: dict[str, Any]) -> Summary:
         row("free, with the same loss", *matching, plan["loss"]),
     ]
     lead = (
-        f"Against the free optimum, this costs {cost['extra_loss']:.2g} in loss, or "
+        f"Against the free optimum, this costs {cost['extra_loss']:.2g} in {plan['quantity']}, or "
         f"{cost['compute_ratio']:.3g} times the training compute."
     )
     if serves:
         lead += f" With serving, it takes {cost['total_ratio']:.3g} times the compute."
     return Summary(
-        lead, ["", "params", "tokens", "loss", "FLOPs", *["with serving"] * serves], rows
+        lead, ["", "params", "tokens", plan["quantity"], "FLOPs", *["with serving"] * serves], rows
     )

@@ -1,68 +1,33 @@
-"""The predictor of a named law, whose interval is learnt from back-tests within the table.
+"""The predictor of a named law.
 
-Resampling shows how far noise moves the curve, but cannot see that the formula is wrong. Refitting
-on the cheaper runs and predicting the larger ones can.
+Resampling shows how far noise moves the curve, but cannot see that the formula is wrong. So the
+interval also holds that of the predictor with a prior, which allows for a misfit and for the
+table's own back-test. The further the law lies from it, the wider the interval.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fitting.laws.problem import Problem
+from fitting.predict.posterior import Posterior
+from fitting.predict.track_record import OwnBacktest
 from fitting.stats import intervals
 from fitting.stats.arrays import Floats
-from fitting.tables.runs import Runs, as_variables, count_distinct, decades_beyond
-
-# Both were set for a coverage of 80% on seven published sources. On others it is far lower.
-# A part of a table predicts worse than the whole, so its errors are scaled down.
-ERROR_FACTOR = 0.75
-# The back-test error of a typical table, for one that is too small to have its own.
-DEFAULT_ERROR = 0.04
+from fitting.tables.runs import Runs, as_variables
 
 LEVEL = 0.8
-_REACHES = (3, 10, 30, 100, 300, 1000)
-_BACKTESTS = 3
-_MIN_RUNS, _MIN_SIZES, _MIN_ERRORS = 8, 3, 3
 _REFITS = 200
 _BLOCK = 2048
 _STEP = 1e-5
 
 
-def growth(decades: Floats) -> Floats:
-    return np.sqrt(1 + decades)
-
-
 def level_factor(level: float) -> float:
     """The width at `level` over the width at 80%, for errors with exponential tails."""
     return float(np.log1p(-level) / np.log1p(-LEVEL))
-
-
-def smaller_parts(problem: Problem) -> dict[float, NDArray[np.bool_]]:
-    """For each reach, the runs that are that many times cheaper than the largest, if enough are."""
-    runs, parts = problem.runs, dict[float, NDArray[np.bool_]]()
-    for reach in _REACHES:
-        part = runs.flops <= 1.02 * runs.flops.max() / reach  # Budgets are met only roughly.
-        enough = part.sum() >= max(_MIN_RUNS, problem.free + 1)
-        is_new = all(part.sum() != other.sum() for other in parts.values())
-        if enough and is_new and count_distinct(runs.params[part]) >= _MIN_SIZES:
-            parts[reach] = part
-    return parts
-
-
-def _backtest_error(problem: Problem) -> float | None:
-    """The error that 80% of the back-tests' predictions stay within, once distance is removed."""
-    runs, parts = problem.runs, list(smaller_parts(problem).values())[:_BACKTESTS]
-    if sum((~part).sum() for part in parts) < _MIN_ERRORS:
-        return None
-    errors = []
-    for part, x in zip(parts, problem.solve(np.array(parts), problem.starts).x, strict=True):
-        decades = decades_beyond(runs.select(part), runs.params, runs.tokens, runs.flops)
-        errors.append((np.abs(problem.residuals(x)) / growth(decades))[~part])
-    pooled = np.concatenate(errors)
-    error = float(np.quantile(pooled, min(1, LEVEL * (1 + 1 / len(pooled)))))
-    return error if np.isfinite(error) else None
 
 
 def scatter(residuals: Floats, free: int) -> float:
@@ -71,22 +36,55 @@ def scatter(residuals: Floats, free: int) -> float:
     return float(np.quantile(rest, LEVEL)) if len(rest) else 0.0
 
 
+def _effects(problem: Problem, x: Floats, params: Floats, tokens: Floats, variables: Any) -> Floats:
+    """The factor by which the law's variables move the loss, from their typical values."""
+    own, typical = (
+        problem.loss(x, params, tokens, v) for v in (variables, problem.typical_variables)
+    )
+    with np.errstate(all="ignore"):
+        return np.where((own > 0) & (typical > 0) & np.isfinite(own / typical), own / typical, 1)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Calibration:
     """Widths are in ln(loss). `refits` (resamples, coefficients) are bootstrap fits of its own, so
-    that predictions do not depend on how the user resamples the coefficients."""
+    that predictions do not depend on how the user resamples the coefficients. `posterior` has the
+    same runs, without what the law makes of their variables."""
 
     problem: Problem
-    backtest_error: float | None
     scatter: float
     refits: Floats
     x: Floats
+    posterior: Posterior
 
     @classmethod
-    def of(cls, problem: Problem, x: Floats) -> "Calibration":
-        noise = scatter(problem.residuals(x), problem.free)
+    def of(
+        cls, problem: Problem, x: Floats, fit_posterior: Callable[[Runs], Posterior]
+    ) -> "Calibration":
+        runs, noise = problem.runs, scatter(problem.residuals(x), problem.free)
         refits = problem.resample(x, _REFITS, "bootstrap", seed=0).x
-        return cls(problem, _backtest_error(problem), noise, refits, x)
+        effects = _effects(problem, x, runs.params, runs.tokens, runs.variables)
+        plain = dataclasses.replace(
+            runs, loss=runs.loss / effects, unique_tokens=None, variables={}
+        )
+        return cls(problem, noise, refits, x, fit_posterior(plain))
+
+    @functools.cached_property
+    def backtest(self) -> OwnBacktest | None:
+        known = self.posterior
+        fit_posterior = functools.partial(
+            Posterior.unchecked, prior=known.prior, kind=known.kind, chance=known.chance
+        )
+
+        def refit(runs: Runs) -> Calibration:
+            problem = dataclasses.replace(self.problem, runs=runs)
+            return Calibration.of(problem, problem.best().x[0], fit_posterior)
+
+        return OwnBacktest.of(self.runs, np.ones(len(self.runs), bool), refit, self.problem.free)
+
+    @property
+    def backtest_widening(self) -> float:
+        return self.posterior.backtest_widening
 
     @property
     def name(self) -> str:
@@ -102,12 +100,11 @@ class Calibration:
     def interval(
         self, params: Floats, tokens: Floats, variables: Any, flops: Floats, level: float
     ) -> tuple[Floats, Floats]:
-        decades = decades_beyond(self.runs, params, tokens, flops)
-        error = DEFAULT_ERROR if self.backtest_error is None else ERROR_FACTOR * self.backtest_error
-        width = np.maximum(error * growth(decades), self._noise_width(params, tokens, variables))
-        spread = np.exp(np.minimum(width * level_factor(level), 100))
-        loss = self.loss(params, tokens, variables)
-        return loss / spread, loss * spread
+        width = self._noise_width(params, tokens, variables) * level_factor(level)
+        loss, spread = self.loss(params, tokens, variables), np.exp(np.minimum(width, 100))
+        effects = _effects(self.problem, self.x, params, tokens, variables)
+        low, high = self.posterior.interval(params, tokens, None, flops, level)
+        return np.minimum(loss / spread, low * effects), np.maximum(loss * spread, high * effects)
 
     def covariance(self, params: Floats, tokens: Floats, variables: Any) -> tuple[Floats, Floats]:
         """That of the law linearised about the fit, which counts only noise."""

@@ -14,6 +14,7 @@ from fitting.stats import intervals
 from fitting.stats.arrays import Array, Floats
 from fitting.stats.evidence import Average
 from fitting.tables.runs import Runs, positive
+from fitting.tables.scales import refuse_mixed_percentages
 from foretrain.io import InputError
 
 _MIN_RUNS, _MOST_RUNS = 4, 2000
@@ -178,6 +179,8 @@ def fit_link(runs: Runs, name: str, widening: float) -> Link:
         )
     column = runs.table.column(name)
     values = runs.table.numbers(column)
+    if _SHARE_NAMES.search(column):
+        refuse_mixed_percentages(runs, column, values)
     losses, values = runs.loss[np.isfinite(values)], values[np.isfinite(values)]
     if len(set(losses)) < _MIN_RUNS or len(set(values)) < 2:
         raise InputError(

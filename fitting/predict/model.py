@@ -4,7 +4,8 @@
 
 The law's coefficients have a normal prior. The misfit and the transient are Gaussian processes, and
 the noise follows Student's t. The inputs are `log_params`, `log_tokens`, and the `excess` of
-ln(loss) that a pilot fit expects. Like ln(loss) here, all are measured from the best runs.
+ln(loss) that a pilot fit expects. Like ln(loss) here, all are measured from the best runs. The
+pilot also gives `on_plateau`, from 0 for a run that has left the plateau to 1.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from fitting.stats.intervals import DEGREES_OF_FREEDOM
 from fitting.stats.laplace import Gaussian, Normal, fit_laplace, student_weights
 
 _EM_ROUNDS = 3
+_LEAST_NOISE = 0.2  # On a plateau, as a share of the noise below it.
 
 
 def coupled_law(x: Array, at: Inputs) -> tuple[Array, Array]:
@@ -58,6 +60,22 @@ def coupled_law(x: Array, at: Inputs) -> tuple[Array, Array]:
     return level + total, xp.stack(slopes, axis=-1)
 
 
+def capped_law(x: Array, at: Inputs) -> tuple[Array, Array]:
+    """The logarithm of (U^-s + P^-s)^(-1/s), and its Jacobian (…, points, 8).
+
+    U is the coupled law, and P is a plateau above it. A curve steepens as it leaves a plateau,
+    which U alone cannot do. s = 2 gives the envelope of Rosenfeld et al. (2019).
+
+    `x` holds U's coefficients, ln P and ln s.
+    """
+    xp = x.__array_namespace__()
+    (uncapped, slopes), plateau, s = coupled_law(x[:-2], at), x[-2], xp.exp(x[-1])
+    capped = -xp.logaddexp(-s * uncapped, -s * plateau) / s
+    share = xp.exp(s * (capped - uncapped))
+    own = xp.stack([1 - share, share * uncapped + (1 - share) * plateau - capped], axis=-1)
+    return capped, xp.concat([share[..., None] * slopes, own], axis=-1)
+
+
 def kernel(settings: Hyperparameters, prior: Prior, largest_excess: float) -> Kernel:
     def transient(at: Inputs) -> Floats:
         """A cube leaves the level, slope and bend at the best runs to the law."""
@@ -69,8 +87,12 @@ def kernel(settings: Hyperparameters, prior: Prior, largest_excess: float) -> Ke
 
 
 def noise_variance(settings: Hyperparameters, at: Inputs) -> Floats:
-    """Runs far above the best are short, over-trained or badly tuned, and count for less."""
-    return (settings.noise * (1 + settings.noise_growth * at["excess"].clip(0))) ** 2
+    """Runs far above the best are short, over-trained or badly tuned, and count for less.
+
+    Runs on a plateau agree with each other, however well they were trained.
+    """
+    growth = 1 + settings.noise_growth * at["excess"].clip(0)
+    return (settings.noise * growth * (1 - at["on_plateau"]).clip(_LEAST_NOISE)) ** 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,7 +115,7 @@ class LossModel:
         cls, settings: Hyperparameters, prior: Prior, inputs: Inputs, log_losses: Floats
     ) -> Self:
         terms = kernel(settings, prior, inputs["excess"].max())
-        law = functools.partial(coupled_law, at=inputs)
+        law = functools.partial(capped_law, at=inputs)
         priors = list(map(Normal, settings.law_mean, settings.law_deviation))
         variances = noise_variance(settings, inputs)
         x, weights = settings.law_mean, np.ones_like(variances)
@@ -132,7 +154,7 @@ class LossModel:
         return factor @ factor.T + self.process.covariance(at, shares)
 
     def _law(self, at: Inputs) -> tuple[Floats, Floats]:
-        return coupled_law(self.x.T[..., None], at)
+        return capped_law(self.x.T[..., None], at)
 
     def _law_factor(self, at: Inputs) -> Floats:
         """A square root of the coefficients' part of the covariance. Near the runs, the process

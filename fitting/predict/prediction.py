@@ -1,6 +1,7 @@
 """The loss of runs that have not been trained, with its interval."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,24 @@ from numpy.typing import ArrayLike
 
 from fitting.laws.law_fit import LawFit
 from fitting.predict import trust
-from fitting.predict.calibration import DEFAULT_ERROR, Calibration, smaller_parts
+from fitting.predict.calibration import Calibration
+from fitting.predict.epochs import epochs_of, most_epochs
 from fitting.predict.links import Link, MetricPrediction
 from fitting.predict.posterior import Posterior
-from fitting.stats.arrays import Array
+from fitting.predict.track_record import TrackRecord, smaller_parts
+from fitting.stats.arrays import Array, Floats
 from fitting.stats.threads import one_thread
 from fitting.tables.runs import (
-    UNIQUE_TOKENS,
     Variables,
     check_level,
     check_variables,
     decades_beyond,
     positive,
 )
+from fitting.tables.scales import Scale
 from foretrain.io import InputError
 
 _NUMBERS = ("params", "tokens", "flops", "loss", "low", "high", "reach")
-_TO_BACKTEST = "It takes 8 runs of 3 sizes below a third of the largest run's compute"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +36,12 @@ class Basis:
     fit: LawFit
     predictor: Posterior | Calibration
     links: tuple[Link, ...]
-    track_record: trust.TrackRecord | None
+    track_record: TrackRecord | None
+    scale: Scale = dataclasses.field(default_factory=Scale)  # That the answer is given on.
+
+    @property
+    def quantity(self) -> str:
+        return "loss" if self.scale.better == "lower" else self.fit.runs.columns["loss"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,11 +51,13 @@ class Prediction:
     Attributes:
       low, high: The interval that holds a new run's loss with probability `level`.
       reach: How many times beyond the fitted runs the target lies, in compute, size or data.
-      backtested: False if the table was too small. A law's interval then has the default width.
+      backtested: False if the table was too small.
       metric: The first of `metrics`.
       predictor: Which made it, such as "language prior" or "tied law".
       law_loss: What the fitted law alone gives.
       diverged: The names of the runs that were left out because they look diverged.
+      quantity: What `loss` is: "loss", or the column's name if it is an accuracy.
+      weights: The probability of each of the prior's laws, given the runs.
     """
 
     params: Array
@@ -65,8 +74,10 @@ class Prediction:
     predictor: str = ""
     law_loss: Array = np.nan
     metrics: tuple[MetricPrediction, ...] = ()
-    track_record: trust.TrackRecord | None = None
+    track_record: TrackRecord | None = None
     diverged: tuple[str, ...] = ()
+    quantity: str = "loss"
+    weights: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def law_differs(self) -> bool:
@@ -84,7 +95,9 @@ class Prediction:
         return {
             "predictions": rows,
             "level": self.level,
+            "quantity": self.quantity,
             "predictor": self.predictor,
+            "weights": dict(self.weights),
             "backtested": self.backtested,
             "track_record": self.track_record and dataclasses.asdict(self.track_record),
             "diverged": list(self.diverged),
@@ -100,16 +113,33 @@ def _rows(columns: dict[str, Array]) -> list[dict[str, Any]]:
 
 def _unchecked(basis: Basis) -> list[str]:
     """A warning if the table is too small to back-test."""
-    if isinstance(basis.predictor, Posterior):
-        rests = "so the prediction leans on the prior, and nothing here checks it"
-        enough, needs = bool(smaller_parts(basis.fit.problem)), _TO_BACKTEST
-    else:
-        rests = (
-            f"so the interval has the default width ({DEFAULT_ERROR:.0%} x sqrt(1 + decades beyond "
-            "the runs), or more if they are noisy)"
-        )
-        enough, needs = basis.predictor.backtest_error is not None, f"{_TO_BACKTEST}, and 3 above"
-    return [] if enough else [f"There are too few runs to back-test, {rests}. {needs}."]
+    if smaller_parts(basis.fit.runs):
+        return []
+    return [
+        "There are too few runs to back-test, so the interval leans on the prior, and nothing here "
+        "checks it. It takes 8 runs of 3 sizes below a third of the largest run's compute."
+    ]
+
+
+def _about_epochs(basis: Basis, tokens: Floats, variables: Variables) -> list[str]:
+    predictor, runs = basis.predictor, basis.predictor.runs
+    epochs = np.max(epochs_of(runs, tokens, variables))
+    if isinstance(predictor, Posterior) and epochs > 1.03 * most_epochs(runs):
+        return [
+            f"The target passes over its data {epochs:.3g} times, more than any of the runs. The "
+            "repeats count as in Muennighoff et al. (2023), and the interval is wider for it. With "
+            "more data than that, give --unique-tokens."
+        ]
+    if (
+        isinstance(predictor, Calibration)
+        and epochs > 1.03
+        and not basis.fit.problem.law.uses_unique_tokens
+    ):
+        return [
+            f"The {predictor.name} counts repeated data as fresh. "
+            "Use --law data-constrained to account for the unique tokens."
+        ]
+    return []
 
 
 @one_thread()
@@ -152,12 +182,10 @@ def predict(
     warnings += basis.track_record.warnings if basis.track_record else []
     diverged = predictor.diverged if isinstance(predictor, Posterior) else None
     warnings += [] if diverged is None else trust.about_diverged(diverged)
-    if np.any(variables.get(UNIQUE_TOKENS, data) < data) and not fit.problem.law.uses_unique_tokens:
-        warnings.append(
-            f"The {predictor.name} counts repeated data as fresh. "
-            "Use --law data-constrained to account for the unique tokens."
-        )
+    warnings += _about_epochs(basis, data, variables)
     metrics = tuple(link.carry(loss, low, high, level) for link in basis.links)
+    unscaled = basis.scale.from_loss
+    loss, (low, high) = unscaled(loss), np.sort([unscaled(low), unscaled(high)], axis=0)
     numbers = zip(_NUMBERS, (size, data, cost, loss, low, high, reach), strict=True)
     arrays = {name: np.array(values)[()] for name, values in numbers}
     return Prediction(
@@ -167,8 +195,10 @@ def predict(
         metric=metrics[0] if metrics else None,
         warnings=warnings + [message for link in basis.links for message in link.warnings],
         predictor=predictor.name,
-        law_loss=fit.loss(size, data, variables=variables),
+        law_loss=unscaled(fit.loss(size, data, variables=variables)),
         metrics=metrics,
         track_record=basis.track_record,
         diverged=() if diverged is None else tuple(diverged.names),
+        quantity=basis.quantity,
+        weights=predictor.weights if isinstance(predictor, Posterior) else {},
     )

@@ -12,25 +12,30 @@ from fitting.reports.wording import Summary, compute, count, span_text
 if TYPE_CHECKING:
     from fitting.plan.planning import Plan
 
-_PRIORS = {
-    "language": "learnt from ladders of language models",
-    "general": "for classifiers, regressions and very small models",
+_LAWS = {
+    "language": "language models",
+    "general": "other fields",
+    "plateau": "curves that leave a plateau",
+    "exact": "an exact Chinchilla law",
 }
 BY_THE_LAW = "by the Chinchilla law"
 
 
 def grounds(answer: "Prediction | Plan") -> list[str]:
     """Which predictor answered, and how it did on this table."""
-    kind = answer.predictor.removesuffix(" prior")
-    used = f"Predicted by the {answer.predictor} alone."
-    if kind in _PRIORS:
-        used = f"Predicted with the {answer.predictor}, {_PRIORS[kind]} (--prior changes it)."
+    used = f"Predicted by the {answer.predictor} alone. The interval allows for its being wrong."
+    if answer.weights:
+        likeliest = max(answer.weights, key=answer.weights.__getitem__)
+        used = (
+            f"Predicted with the {answer.predictor} (--prior changes it). The runs look most like "
+            f"those of {_LAWS[likeliest]}, at {answer.weights[likeliest]:.0%}."
+        )
     return [used, *([str(answer.track_record)] if answer.track_record else [])]
 
 
 def of_prediction(prediction: Prediction) -> Summary:
     interval = f"{100 * prediction.level:g}% interval"
-    header = ["params", "tokens", "FLOPs", "beyond the runs", "loss", interval]
+    header = ["params", "tokens", "FLOPs", "beyond the runs", prediction.quantity, interval]
     law_differs = prediction.law_differs
     header += [BY_THE_LAW] * law_differs
     header += [title for metric in prediction.metrics for title in (metric.column, interval)]
@@ -43,20 +48,19 @@ def of_prediction(prediction: Prediction) -> Summary:
         for metric in at.get("metrics", {}).values():
             row += [f"{metric['value']:.4g}", span_text(metric["low"], metric["high"])]
         rows.append(row)
-    return Summary("The loss to expect of a new run.", header, rows, grounds(prediction))
+    return Summary(
+        f"The {prediction.quantity} to expect of a new run.", header, rows, grounds(prediction)
+    )
 
 
 def of_backtests(backtests: Sequence[Backtest], level: float) -> Summary:
-    def defaults(test: Backtest) -> bool:
-        return test.fit.prior is None and not test.prediction.backtested
-
     rows = []
     for test in backtests:
         largest = test.held_out.flops.argmax()
         at = test.prediction
         rows.append(
             (
-                f"1/{test.reach:g}: {len(test.fit.runs):,} runs" + "*" * defaults(test),
+                f"1/{test.reach:g}: {len(test.fit.runs):,} runs",
                 f"{test.covered.sum():,} of {len(test.covered):,}",
                 f"{np.median(np.abs(test.errors)):.1%}",
                 f"{at.loss[largest]:#.4g}",
@@ -69,8 +73,6 @@ def of_backtests(backtests: Sequence[Backtest], level: float) -> Summary:
         "together, so coverage scatters widely."
     ]
     remarks += grounds(backtests[0].prediction) if backtests else []
-    if any(map(defaults, backtests)):
-        remarks.append("* Too few runs for a back-test of their own: the default width.")
     return Summary(
         "Fitted on the runs up to a share of the largest compute, and tested on the rest.",
         (

@@ -1,6 +1,5 @@
-"""How far to trust a prediction: the table's own track record, and what makes ladders fail."""
+"""Warnings of what makes a ladder's predictions fail."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,36 +12,6 @@ from foretrain.io.errors import InputError, listing
 # The furthest reach at which the intervals' coverage has been measured on many tables.
 _TESTED_REACH = 100
 _RATIO_MARGIN = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class TrackRecord:
-    """The table's cheaper runs against its largest. `error` is the median, and signed."""
-
-    reach: float
-    fitted: int
-    predicted: int
-    covered: int
-    error: float
-    half_width: float
-
-    def __str__(self) -> str:
-        return (
-            f"Back-test: {self.fitted:,} cheaper runs predict the table's largest, at "
-            f"{self.reach:,.0f} times their compute, with an error of {self.error:+.1%} "
-            f"({self.covered:,} of {self.predicted:,} inside the interval)."
-        )
-
-    @property
-    def warnings(self) -> list[str]:
-        missed = abs(self.error) > max(0.01, self.half_width) and self.covered < self.predicted / 2
-        if not (missed or abs(self.error) > 0.05):
-            return []
-        return [
-            f"The table's own back-test went badly: it was {abs(self.error):.1%} too "
-            f"{'high' if self.error > 0 else 'low'}, with an interval of ±{self.half_width:.1%}. "
-            "This answer may miss too. Check that the largest runs follow the same recipe."
-        ]
 
 
 def _one_rate(runs: Runs) -> Iterator[str]:

@@ -12,6 +12,7 @@ from fitting.stats.arrays import Floats
 
 DEGREES_OF_FREEDOM = 4
 NORMAL_80 = 1.2816  # The half-width of a normal's 80% interval, in deviations.
+_LEAST_DECADES = 0.3
 
 
 def cdf(x: Floats) -> Floats:
@@ -26,6 +27,12 @@ def half_width(level: float) -> float:
 def scale_of(deviation: Floats) -> Floats:
     """Of the t whose 80% interval is that of a normal."""
     return deviation * NORMAL_80 / half_width(0.8)
+
+
+def unexpected_error(errors: Floats, half_widths: Floats, decades: Floats) -> float:
+    """The root mean square of a back-test's `errors` beyond its intervals, per decade of reach."""
+    unexpected = np.nan_to_num(errors**2 - half_widths**2, nan=1, posinf=1)
+    return float(np.sqrt(max(np.mean(unexpected / decades.clip(_LEAST_DECADES) ** 2), 0)))
 
 
 def of_draws(draws: Floats, level: float) -> Any:

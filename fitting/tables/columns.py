@@ -40,8 +40,9 @@ SWEPT = {
 _USUAL |= SWEPT
 # Used, with a note, when the table has none of the usual names and only one of these.
 _LIKELY = {
-    "params": r"param(eter)?s(?!per).*|size",
-    "tokens": r"(num|n|train|training)?(examples|samples)(seen)?|data(set)?(size)?",
+    "params": r"param(eter)?s(?!per|.*(rate|lr|batch|decay|dropout|name)).*|size",
+    "tokens": r"(num|n|total)?(train|trained|training|seen|consumed|processed|input)*"
+    r"(tokens|jets|examples|samples|images)(seen|trained|consumed|processed|total)?|data(set)?(size)?",
     "flops": r"(total|train|training|compute|budget)+(flops?)?|flops?(total|used|spent)",
     "loss": r"l|.*loss(es)?",
     "lr": r"(max|base|init|initial)learningrate|(init|initial)lr|(lr|learningrate)(max|peak)",
@@ -60,7 +61,7 @@ def _some(columns: list[str]) -> str:
     return listing(map(repr, columns), 6)
 
 
-def _perhaps(table: Table, role: str) -> str:
+def perhaps(table: Table, role: str) -> str:
     similar = [c for c in table.columns if re.search(_HINTS[role], c.lower())]
     return f" (perhaps {_some(similar)})" if similar else ""
 
@@ -112,7 +113,7 @@ def find_columns(
     for role in needed:
         if role not in present and not (role == "tokens" and "flops" in present):
             roles = ("tokens", "flops") if role == "tokens" else (role,)
-            options = " or ".join(_option(one) + _perhaps(table, one) for one in roles)
+            options = " or ".join(_option(one) + perhaps(table, one) for one in roles)
             problems.append(
                 f"There is no {' or '.join(roles)} column: add one, or name it with {options}."
             )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fitting.tables.runs import Runs
+from fitting.tables.scales import refuse_mixed_percentages
 from foretrain.io import kinds
 from foretrain.io.errors import InputError, listing
 from foretrain.io.tables.units import split_unit
@@ -74,11 +75,8 @@ def _compute(runs: Runs) -> Iterator[str]:
 def _loss(runs: Runs) -> Iterator[str]:
     column = runs.columns["loss"]
     kind = kinds.kind_of(column)
-    if kind is kinds.ACCURACY:
-        raise InputError(
-            f"{runs.source}: {column!r} is an accuracy, and a law needs a loss, where lower is "
-            f"better. Give a loss as --loss-column, and this one as --metric."
-        )
+    if kind is kinds.ERROR:
+        refuse_mixed_percentages(runs, column, runs.loss)
     if kind is kinds.PERPLEXITY:
         yield (
             f"{column!r} is a perplexity, so every loss here is one too. Laws and the predictor "
@@ -87,7 +85,6 @@ def _loss(runs: Runs) -> Iterator[str]:
     compute, loss = np.log(runs.flops), np.log(runs.loss)
     varies = len(runs) >= 5 and np.ptp(compute) > 1 and np.ptp(loss) > 1e-6
     if varies and np.corrcoef(compute, loss)[0, 1] > 0.7:
-        yield (
-            f"{column!r} rises with compute, as a score would and a loss should not. "
-            "Choose the losses with --loss-column."
-        )
+        trend = "rises with compute, as a score would and a loss should not"
+        trend = "falls with compute, as an accuracy should not" if kind is kinds.ACCURACY else trend
+        yield f"{column!r} {trend}. Choose the losses with --loss-column."

@@ -13,6 +13,7 @@ from fitting.tables.columns import (
     EXPECTED,
     describe_column,
     find_columns,
+    perhaps,
     read_positive,
     read_variable,
 )
@@ -25,20 +26,25 @@ from fitting.tables.runs import (
     in_range,
     positive,
 )
+from fitting.tables.scales import Scale
+from foretrain.io import kinds
 from foretrain.io.errors import InputError, listing
 from foretrain.io.tables import Table, TableLike, read_table
 from foretrain.io.tables.stray_rows import HALF_WRITTEN, SUMMARY, is_summary
 from foretrain.io.tables.units import split_unit
 from foretrain.io.text_files import UTF8
 
-# W&B's run states other than "finished", and the words that schedulers and people add.
+# The states of W&B, Slurm and Optuna, and the words that people add.
+_DIVERGED = ("diverged", "nan")
+_CRASHED = ("crashed", "failed", "fail", "error")
 _UNFINISHED = frozenset(
-    {"crashed", "failed", "killed", "running", "pending", "preempted", "preempting"}
-    | {"diverged", "cancelled", "canceled", "timeout", "stopped"}
+    {*_DIVERGED, *_CRASHED, "killed", "running", "pending", "preempted", "preempting", "cancelled"}
+    | {"canceled", "timeout", "stopped", "queued", "waiting", "pruned", "aborted", "out_of_memory"}
 )
+_FINISHED = ("", "finished", "complete", "completed", "done", "success", "succeeded", "ok")
 _ROLES = ("params", "tokens", "flops", "loss")  # Any other number that is read is a variable.
 _NO_LOSS = "no finite loss"
-_FAILURES = (_NO_LOSS, "marked diverged", "marked failed", "marked crashed")
+_FAILURES = (_NO_LOSS, *(f"marked {state}" for state in (*_DIVERGED, *_CRASHED)))
 
 
 def _names(table: Table, column: str | None) -> NDArray[np.object_]:
@@ -76,13 +82,18 @@ def _ends_in_a_summary(table: Table, columns: Mapping[str, str]) -> bool:
 
 def _reasons_to_leave_out(table: Table, columns: Mapping[str, str]) -> NDArray[np.object_]:
     reasons = np.full(len(table), "", dtype=object)
+    states = np.full(len(table), "", dtype=object)
     for column in table.matching("state", "status"):
-        for position, state in enumerate(table.text(table.column(column))):
-            if state.lower() in _UNFINISHED:
-                reasons[position] = f"marked {state.lower()}"
+        for position, state in enumerate(map(str.lower, table.text(table.column(column)))):
+            if state not in _FINISHED:
+                states[position] = f"marked {state}"
+            if state in _UNFINISHED:
+                reasons[position] = states[position]
     reasons[_summary_rows(table, columns)] = SUMMARY
     rest = np.flatnonzero(reasons == "")
-    reasons[rest[~np.isfinite(table.select(rest).numbers(columns["loss"]))]] = _NO_LOSS
+    lost = rest[~np.isfinite(table.select(rest).numbers(columns["loss"]))]
+    # A state that we do not know, such as "to do", explains a missing loss better than a failure.
+    reasons[lost] = np.where(states[lost] == "", _NO_LOSS, states[lost])
     rest = np.flatnonzero(reasons == "")
     if len(rest) and _ends_in_a_summary(table.select(rest), columns):
         reasons[rest[-1]] = SUMMARY
@@ -115,6 +126,20 @@ def _sizes(table: Table, columns: Mapping[str, str], factor: float) -> dict[str,
 def _variables(table: Table, columns: Mapping[str, str]) -> dict[str, Floats]:
     names = [name for name in columns if name not in (*_ROLES, "name")]
     return {name: read_variable(table, columns[name], name) for name in names}
+
+
+def _as_error_rates(runs: Runs) -> Runs:
+    column = runs.columns["loss"]
+    if runs.loss.min() < 0 or runs.loss.max() > 100:
+        raise InputError(
+            f"{runs.source}: {column!r} is named as an accuracy, but runs from "
+            f"{runs.loss.min():g} to {runs.loss.max():g}. Rename it, or choose a --loss-column."
+        )
+    note = (
+        f"{column!r} is an accuracy. The law, its back-tests and its figures are of the error "
+        "rate, and predictions and plans are accuracies again."
+    )
+    return dataclasses.replace(runs.scaled(Scale.of(runs, "higher")), notes=(*runs.notes, note))
 
 
 def _best_of_each_cell(runs: Runs) -> Runs:
@@ -190,17 +215,21 @@ def read_runs(
         notes.append(
             f"Passed over {columns.pop('flops')!r}, which does not follow params x tokens."
         )
-    sizes = _sizes(rows, {r: c for r, c in columns.items() if is_loss or r != "loss"}, factor)
+    is_accuracy = is_loss and kinds.kind_of(columns["loss"]) is kinds.ACCURACY
+    is_score = is_accuracy or not is_loss
+    sizes = _sizes(rows, {r: c for r, c in columns.items() if r != "loss" or not is_score}, factor)
 
     if flops_factor is not None and "tokens" in columns and sizes.pop("flops", None) is not None:
         notes.append(f"Compute is {factor:g} x params x tokens, in place of {columns['flops']!r}.")
     if "tokens" not in columns:
-        notes.append(f"There is no tokens column, so tokens = flops / ({factor:g} x params).")
+        note = f"There is no tokens column, so tokens = flops / ({factor:g} x params)."
+        hint = perhaps(rows, "tokens")
+        notes.append(note + f" If there is one{hint}, give --tokens-column." * bool(hint))
     runs = Runs(
         params=sizes["params"],
         tokens=sizes["tokens"],
         flops=sizes.get("flops", factor * sizes["params"] * sizes["tokens"]),
-        loss=sizes["loss"] if is_loss else rows.numbers(columns["loss"]),
+        loss=rows.numbers(columns["loss"]) if is_score else sizes["loss"],
         names=names[usable],
         variables=_variables(rows, columns),
         source=whole.source,
@@ -212,9 +241,31 @@ def read_runs(
         failed=failed,
     )
     if len(runs):
+        runs = _as_error_rates(runs) if is_accuracy else runs
         doubts = plausibility.check(runs, flops_factor is not None, is_loss)
         runs = dataclasses.replace(runs, warnings=tuple(doubts))
     return _best_of_each_cell(runs) if best_per_cell and len(runs) else runs
+
+
+def failed_sizes(runs: Runs, others: Mapping[str, str]) -> dict[str, Floats]:
+    """The params and tokens of the runs that failed, and their values in `others`' columns."""
+    table = runs.failed
+    assert table is not None
+
+    def lenient(column: str) -> Floats:
+        """Rows that are left out need not be well formed."""
+        try:
+            return table.numbers(column)
+        except InputError:
+            return np.full(len(table), np.nan)
+
+    found = {role: lenient(column) for role, column in others.items()}
+    for role in runs.columns.keys() & {"params", "tokens", "flops"}:
+        found[role] = lenient(runs.columns[role]) * split_unit(runs.columns[role]).factor
+    with np.errstate(all="ignore"):
+        if "tokens" not in found:
+            found["tokens"] = found["flops"] / found["params"] / runs.flops_factor
+    return found
 
 
 def read_targets(table: TableLike, fitted: Runs) -> tuple[Floats, Floats, dict[str, Floats]]:

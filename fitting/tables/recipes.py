@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,87 +11,33 @@ import pandas as pd
 
 from fitting.stats.arrays import Floats
 from fitting.tables.cells import Labels, cells_of, group, merge
-from fitting.tables.reading import read_runs
-from fitting.tables.runs import Runs
-from foretrain.io import kinds
+from fitting.tables.reading import failed_sizes, read_runs
+from fitting.tables.repeats import judge_columns
+from fitting.tables.runs import Runs, in_range
+from fitting.tables.scales import Scale
 from foretrain.io.errors import InputError, listing, suggest
 from foretrain.io.readings import Quantity
 from foretrain.io.tables import Table, TableLike
 
 MOST_RECIPES = 200
 _USUAL_BASELINES = ("baseline", "base", "control")
-_LEAST = 1e-4  # Of a score's range: a perfect score still has a logarithm.
-_UNBOUNDED = re.compile(r"rejection|(?<![a-z])r\d\d(?!\d)", re.I)
 _YARDSTICKS = re.compile(r"tokeni[sz]er|vocab|(val|eval|test)\w*?[\W_]*(set|data|corpus)", re.I)
-
-
-@dataclasses.dataclass(frozen=True)
-class Scale:
-    """Turns a figure into something like a loss: positive, and falling as models improve.
-
-    A loss stays as it is, a bounded score becomes its distance from `top`, and an unbounded one,
-    such as a rejection, its reciprocal.
-    """
-
-    better: str = "lower"
-    top: float | None = None
-
-    @classmethod
-    def of(cls, runs: Runs, better: str | None) -> "Scale":
-        values, column = runs.loss, runs.columns["loss"]
-        better = better or _direction(runs)
-        if better not in ("higher", "lower"):
-            raise InputError(f"--better cannot be {better}. {suggest(better, ('higher', 'lower'))}")
-        if better == "higher":
-            for top in () if _UNBOUNDED.search(column) else (0, 1, 100):
-                if values.max() <= top:
-                    return cls(better, top)
-        if values.min() <= 0:
-            raise InputError(
-                f"{runs.source}: {column!r} reaches {values.min():g}, and a figure with no upper "
-                "limit, or one where lower is better, must be positive. Choose another --metric."
-            )
-        return cls(better)
-
-    def to_loss(self, values: Floats) -> Floats:
-        if self.top is not None:
-            return np.maximum((self.top - values) / max(self.top, 1), _LEAST)
-        return values if self.better == "lower" else 1 / values
-
-    def from_loss(self, loss: Any) -> Any:
-        if self.top is not None:
-            return self.top - loss * max(self.top, 1)
-        return loss if self.better == "lower" else 1 / loss
 
 
 def _key(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def _direction(runs: Runs) -> str:
-    """By the column's name, or else by how it moves with compute."""
-    column = runs.columns["loss"]
-    if kind := kinds.kind_of(column):
-        return kind.better
-    compute = np.log(runs.flops)
-    if np.ptp(compute) > 0.5 and np.ptp(runs.loss) > 0:
-        trend = np.corrcoef(compute, runs.loss)[0, 1]
-        if abs(trend) > 0.3:
-            return "higher" if trend > 0 else "lower"
-    if {"score", "core", "reward"} & set(kinds.words_of(column)):
-        return "higher"
-    raise InputError(
-        f"{runs.source}: neither its name nor its trend says whether a higher {column!r} is "
-        "better. Give --better higher or --better lower."
-    )
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ladder:
-    """A recipe's runs, one a cell, each standing for so many `repeats`. Its loss is a `Scale`'s."""
+    """A recipe's runs, one a cell, each standing for so many `repeats`. Its loss is a `Scale`'s.
+
+    `failed` is (2, runs): the params and tokens of those that diverged or crashed.
+    """
 
     runs: Runs
     repeats: Labels
+    failed: Floats = dataclasses.field(default_factory=lambda: np.empty((2, 0)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,6 +46,7 @@ class Recipes:
 
     Attributes:
       yardsticks: Columns such as a tokeniser's name, which differ between the recipes.
+      doubtful: Columns that may be settings or seeds. `otherwise` has the other guess's ladders.
     """
 
     runs: Runs
@@ -107,6 +55,8 @@ class Recipes:
     scale: Scale
     ladders: dict[str, Ladder]
     yardsticks: tuple[str, ...]
+    doubtful: tuple[str, ...] = ()
+    otherwise: dict[str, Ladder] | None = None
 
     def find(self, name: str | None) -> str:
         """The recipe that `name` means. By default one called baseline, or else the first."""
@@ -129,6 +79,8 @@ def read_recipes(
     *,
     metric: str | None = None,
     better: str | None = None,
+    setting: str | Sequence[str] = (),
+    repeat: str | Sequence[str] = (),
     **reading: Any,
 ) -> Recipes:
     """Reads a table of runs whose column `by` names the recipe of each.
@@ -136,8 +88,9 @@ def read_recipes(
     Args:
       metric: The column to compare in place of the loss, which the table then need not have.
       better: "higher" or "lower", for a metric whose name and trend do not say.
-      reading: For `read_runs`. Repeats of a run count by their median, and where a recipe tried
-        several settings in a cell, the best stands.
+      setting, repeat: Columns that hold a setting, or that number repeats, where their values do
+        not show which. Of a cell's settings the best stands, and repeats count by their median.
+      reading: For `read_runs`.
     """
     if better is not None and metric is None:
         raise InputError("--better describes a --metric, and a lower loss is better. Leave it out.")
@@ -152,19 +105,32 @@ def read_recipes(
     assert rows is not None
     by = rows.column(by)
     codes, names, notes = _names(rows, by)
-    scale = Scale() if metric is None else Scale.of(runs, better and better.lower())
-    scaled = dataclasses.replace(runs, loss=scale.to_loss(runs.loss))
-    merged = merge(scaled, group(codes, cells_of(runs)), [by])
-    cells = dataclasses.replace(scaled.select(merged.rows), loss=merged.loss)
-    members = (codes[merged.rows] == code for code in range(len(names)))
-    ladders = [Ladder(cells.select(own), merged.repeats[own]) for own in members]
-    if merged.settings:
-        varied = listing(map(repr, merged.settings))
+    scaled = runs if metric is None else runs.scaled(Scale.of(runs, better and better.lower()))
+    scale = scaled.scale
+    settings, repeats = (
+        [rows.column(name) for name in ([given] if isinstance(given, str) else given)]
+        for given in (setting, repeat)
+    )
+    cells = group(codes, cells_of(runs))
+    others = judge_columns(scaled, cells, [by, *settings, *repeats], codes)
+    failed = _failed(runs, by, names)
+
+    def ladders_by(judged: list[str]) -> dict[str, Ladder]:
+        merged = merge(scaled, cells, [*settings, *judged])
+        best = dataclasses.replace(scaled.select(merged.rows), loss=merged.loss)
+        members = {name: codes[merged.rows] == code for code, name in enumerate(names)}
+        return {
+            n: Ladder(best.select(own), merged.repeats[own], failed[n])
+            for n, own in members.items()
+        }
+
+    ladders = ladders_by(others.settings)
+    if varied := listing(map(repr, [*settings, *others.settings])):
         notes.append(
             f"Where a recipe's runs of one size and data differ in {varied}, the best stands."
         )
-    if merged.repeats.max() > 1:
-        notes.append("Repeats of a run count by their median.")
+    if any(ladder.repeats.max() > 1 for ladder in ladders.values()):
+        notes += [*others.about_repeats, "Repeats of a run count by their median."]
     quantities = [
         Quantity(q.name, "the metric", "", scale.better) if metric and q.better else q
         for q in runs.quantities
@@ -177,8 +143,16 @@ def read_recipes(
     )
     named = [c for c in rows.columns if _YARDSTICKS.search(c) and rows.columns.count(c) == 1]
     yardsticks = tuple(c for c in named if 1 < len(set(rows.text(c))) <= len(names))
-    column = None if metric is None else runs.columns["loss"]
-    return Recipes(runs, by, column, scale, dict(zip(names, ladders, strict=True)), yardsticks)
+    column = None if metric is None and scale == Scale() else runs.columns["loss"]
+    otherwise = ladders_by(others.other_settings) if others.doubtful else None
+    return Recipes(runs, by, column, scale, ladders, yardsticks, tuple(others.doubtful), otherwise)
+
+
+def _failed(runs: Runs, by: str, names: list[str]) -> dict[str, Floats]:
+    assert runs.failed is not None
+    sizes = np.array([failed_sizes(runs, {})[role] for role in ("params", "tokens")])
+    keys = np.array(list(map(_key, runs.failed.text(by))), dtype=object)
+    return {name: sizes[:, (keys == _key(name)) & in_range(sizes).all(axis=0)] for name in names}
 
 
 def _names(table: Table, by: str) -> tuple[Labels, list[str], list[str]]:

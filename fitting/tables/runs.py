@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fitting.stats.arrays import Floats
+from fitting.tables.scales import Scale
 from foretrain.io import InputError
 from foretrain.io.numbers import as_number
 from foretrain.io.readings import Quantity, Reading
@@ -37,6 +38,7 @@ class Runs:
       quantities: What each of those columns was read as.
       warnings: Doubts about how the table was understood.
       failed: The rows that were left out because they have no finite loss, or crashed.
+      scale: How `loss` follows from its column. That of an accuracy is the error rate.
     """
 
     params: Floats
@@ -54,6 +56,7 @@ class Runs:
     warnings: tuple[str, ...] = ()
     failed: Table | None = None
     variables: Variables = dataclasses.field(default_factory=dict)
+    scale: Scale = dataclasses.field(default_factory=Scale)
 
     def __post_init__(self) -> None:
         variables = {**self.variables, **as_variables(self.unique_tokens)}
@@ -70,6 +73,9 @@ class Runs:
         table = None if self.table is None else self.table.select(keep)
         variables = {name: values[keep] for name, values in self.variables.items()}
         return dataclasses.replace(self, table=table, variables=variables, **arrays)
+
+    def scaled(self, scale: Scale) -> "Runs":
+        return dataclasses.replace(self, loss=scale.to_loss(self.loss), scale=scale)
 
     @property
     def design(self) -> Floats:

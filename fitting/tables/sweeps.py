@@ -13,12 +13,12 @@ from fitting.stats.arrays import Floats
 from fitting.stats.outliers import has_diverged
 from fitting.tables.cells import Labels, cells_of, group, lowest_of_each, merge
 from fitting.tables.columns import SWEPT, candidates_for, find_columns, read_positive
-from fitting.tables.reading import read_runs
+from fitting.tables.reading import failed_sizes, read_runs
+from fitting.tables.repeats import judge_columns
 from fitting.tables.runs import Runs, in_range, levels
 from foretrain.io.errors import InputError, listing
 from foretrain.io.readings import Quantity
 from foretrain.io.tables import Table, TableLike
-from foretrain.io.tables.units import split_unit
 
 _FEWEST_RUNS = 5
 _KINDS = {"lr": "learning rate", "batch": "batch size"}
@@ -180,7 +180,8 @@ def _as_sweep(runs: Runs, lr_column: str | None, batch_column: str | None) -> Sw
     values = {"batch": np.ones(len(runs))}
     values |= {role: read_positive(table, column, role) for role, column in columns.items()}
     groups = group(cells_of(runs), levels(values["lr"]), levels(values["batch"]))
-    merged = merge(runs, groups, columns.values())
+    others = judge_columns(runs, groups, columns.values())
+    merged = merge(runs, groups, others.settings)
     settings = np.array([runs.params, runs.tokens, values["lr"], values["batch"]])
     finished = np.vstack([settings[:, merged.rows], merged.loss])
     trials = Trials(*np.hstack([finished, _failures(runs, columns, finished)]))
@@ -192,21 +193,16 @@ def _as_sweep(runs: Runs, lr_column: str | None, batch_column: str | None) -> Sw
     runs = dataclasses.replace(
         runs,
         quantities=(*runs.quantities, *(Quantity(c, _KINDS[role]) for role, c in columns.items())),
-        warnings=(*runs.warnings, *_other_settings(runs, table, merged.settings)),
+        notes=(*runs.notes, *others.about_repeats),
+        warnings=(*runs.warnings, *_other_settings(runs, table, others.settings)),
     )
     return Sweep(runs, trials, "batch" in columns)
 
 
 def _failures(runs: Runs, swept: dict[str, str], finished: Floats) -> Floats:
     """(5, trials), as in `Trials`: the runs that failed, where others of their cell did not."""
-    table = runs.failed
-    assert table is not None
-    found = {"batch": np.ones(len(table))} | {r: _lenient(table, c) for r, c in swept.items()}
-    for role in runs.columns.keys() & {"params", "tokens", "flops"}:
-        found[role] = _lenient(table, runs.columns[role]) * split_unit(runs.columns[role]).factor
-    with np.errstate(all="ignore"):
-        if "tokens" not in found:
-            found["tokens"] = found["flops"] / found["params"] / runs.flops_factor
+    found = failed_sizes(runs, swept)
+    found.setdefault("batch", np.ones_like(found["lr"]))
     rows = np.array([found[role] for role in ("params", "tokens", "lr", "batch")])
     rows = rows[:, in_range(rows).all(axis=0)]
     ranks, count = list(map(levels, np.hstack([finished[:4], rows]))), finished.shape[1]
@@ -215,14 +211,6 @@ def _failures(runs: Runs, swept: dict[str, str], finished: Floats) -> Floats:
     )
     rows = rows[:, in_a_cell & ~is_redone]
     return np.vstack([rows, np.full(rows.shape[1], np.inf)])
-
-
-def _lenient(table: Table, column: str) -> Floats:
-    """Rows that are left out need not be well formed."""
-    try:
-        return table.numbers(column)
-    except InputError:
-        return np.full(len(table), np.nan)
 
 
 def _other_settings(runs: Runs, table: Table, settings: list[str]) -> list[str]:

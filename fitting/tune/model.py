@@ -94,7 +94,9 @@ class TuningModel:
         batches = batches if batch is None else np.array([np.log(batch) - zero_batch])
         rate, chosen, held_back = self._choose(size, data, batches)
 
-        draws = self.surface.draws(_MANY_DRAWS, size, data)
+        tried = self.trials.logs[3] - zero_batch
+        untried = 0 if is_free else abs(chosen - np.clip(chosen, tried.min(), tried.max()))
+        draws = self.surface.draws(_MANY_DRAWS, size, data, untried)
         excess = draws.excess((size, data, rate, chosen), is_free).clip(max=5)
         risk = float(self.risk((size, data, rate, chosen)))
         rates, batches = shape.best_rate(size, data, chosen) + _AROUND, chosen + _AROUND

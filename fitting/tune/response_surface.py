@@ -22,6 +22,7 @@ from fitting.stats.threads import one_thread
 from fitting.tables.cells import Labels
 from fitting.tables.sweeps import Trials
 
+_UNTRIED_POWER = 0.25  # Beyond the sweep's batches, the rate may rise as their root or not at all.
 _MOST_CELLS = 48  # The most expensive.
 _FEWEST_RUNS, _MOST_RUNS = 5, 48  # Of a cell: its best, however high or low they lie.
 _EM_ROUNDS = 5
@@ -182,13 +183,17 @@ class ResponseSurface:
         optima = np.array([size, data, own.best_rate(size, data, batch), batch])
         return cls(origin, shape, covariance[:_SHAPE, :_SHAPE], prior.stray, batch_counts, optima)
 
-    def draws(self, count: int, size: float, data: float) -> Shape:
-        """The shapes that a new cell may have. Only their optimum is drawn, and not their form."""
+    def draws(self, count: int, size: float, data: float, untried: float = 0) -> Shape:
+        """The shapes that a new cell may have. Only their optimum is drawn, and not their form.
+
+        `untried` is how far its ln(batch) lies outside the sweep's.
+        """
         normal = np.random.default_rng(0).normal(size=(_SHAPE + 2, count // 2))
         normal = np.hstack([normal, -normal])
         moves = np.linalg.cholesky(self.covariance) @ normal[2:]
         moves[Shape._fields.index("rate_curvature") :] = 0
         # The power laws hold less well beyond the cells.
         decades = max(size + data - self.cells[:2].sum(axis=0).max(), 0) / np.log(10)
-        strays = self.stray * np.sqrt(1 + decades) * normal[:2]
+        stray = self.stray * np.sqrt(1 + decades)
+        strays = np.array([[np.hypot(stray, _UNTRIED_POWER * untried)], [stray]]) * normal[:2]
         return Shape(*(np.array(self.shape)[:, None] + moves)).strayed(*strays)

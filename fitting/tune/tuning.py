@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from fitting.tune.figures import TuningFigures
 
 FORMAT_VERSION = 1
-_TESTED_REACH = 100
+_TESTED_REACH = 16
+_FAR_BATCH = 4  # Times the largest that was swept, or less than the smallest.
 _NAMES = {"lr": "rate", "batch": "batch"}
 
 
@@ -115,7 +116,7 @@ def tune(
     size, data = target.params, target.tokens
     if target.flops is not None:
         best = sweep.best_runs
-        surface = Posterior.of(best, shipped_prior(), choose_kind(best, None)).loss
+        surface = Posterior.unchecked(best, shipped_prior(), choose_kind(best, None)).loss
         size, data = target.run(surface, runs.flops_factor)
     cost = runs.flops_factor * size * data
     if batch is not None:
@@ -138,7 +139,11 @@ def tune(
         level=level,
         powers=_powers(tuner),
         edges=edges,
-        warnings=[*_about_edges(sweep, edges), *_cautions(sweep, tuner, reach), *runs.warnings],
+        warnings=[
+            *_about_edges(sweep, edges),
+            *_cautions(sweep, tuner, reach, batch),
+            *runs.warnings,
+        ],
         sweep=sweep,
         tuner=tuner,
     )
@@ -167,7 +172,7 @@ def _about_edges(sweep: Sweep, edges: tuple[Edge, ...]) -> Iterator[str]:
         )
 
 
-def _cautions(sweep: Sweep, tuner: TuningModel, reach: float) -> Iterator[str]:
+def _cautions(sweep: Sweep, tuner: TuningModel, reach: float, batch: float | None) -> Iterator[str]:
     sizes, data = np.exp(tuner.surface.cells[:2])
     lone = [n for n, v in (("size", sizes), ("amount of data", data)) if count_distinct(v) == 1]
     if lone:
@@ -180,8 +185,14 @@ def _cautions(sweep: Sweep, tuner: TuningModel, reach: float) -> Iterator[str]:
             "No cell tried two batches, so the batch is not tuned. Unless --batch gives another, "
             "the rate is for that of the largest run."
         )
+    low, high = sweep.trials.batch.min(), sweep.trials.batch.max()
+    if batch is not None and not low / _FAR_BATCH <= batch <= high * _FAR_BATCH:
+        yield (
+            f"A batch of {batch:,.10g} is far outside the sweep's, {low:,.10g} to {high:,.10g}, so "
+            "its rate is a guess. Check that both count the same thing, sequences or tokens."
+        )
     if reach > 1.02 * _TESTED_REACH:
         yield (
-            f"The target lies {reach:,.0f} times beyond the sweep, far past where this was tested. "
-            "Check the setting on a run in between."
+            f"The target lies {reach:,.0f} times beyond the sweep, and this was tested only to "
+            f"{_TESTED_REACH} times. Check the setting on a run in between."
         )

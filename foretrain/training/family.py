@@ -172,6 +172,10 @@ class Family:
         """The architecture that a study gives a wanted width, unless its config lists sizes."""
         return transformer_size(width, head_length)[: len(self.size_keys)]
 
+    def chance_loss(self, config: ConfigDict) -> float | None:
+        """The loss of a blind guess, such as ln K for K classes. A study's curves stay below it."""
+        return None
+
     def study_settings(self) -> dict[str, Any]:
         """Further keys of `config.study`, with their defaults."""
         return {}

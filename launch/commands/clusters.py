@@ -10,6 +10,7 @@ from foretrain.io import InputError
 from foretrain.io.errors import suggest
 from foretrain.io.numbers import parse_number
 from launch.commands.options import WITH_OVERRIDES, Config, Json, configured
+from launch.commands.study import demo_config
 
 app = typer.Typer()
 launch_app = typer.Typer(help="Run a subcommand on several hosts.", no_args_is_help=True)
@@ -99,7 +100,8 @@ def _jobs_left(options: Any, print_only: bool) -> tuple[list[tuple[str, list[int
 
     if not options.params["workdir"]:
         raise InputError("A study needs a folder. Give --workdir.")
-    config = configured(options.params.get("config", "jets_demo"), options.args)
+    name = options.params.get("config") or demo_config(options.params["workdir"], options.args)
+    config = configured(name, options.args)
     if needs_gpu := config.model.get("attention") == "cudnn":
         config.model.attention = "xla"
     left = jobs_left(config, options.params["workdir"], options.params["until"], not print_only)

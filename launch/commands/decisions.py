@@ -66,6 +66,12 @@ def compare(
     prior: Annotated[
         str | None, option("language or general. By default the table's units choose.", "NAME")
     ] = None,
+    setting: Annotated[
+        list[str] | None, option("A column that holds a setting. Repeatable.", "COLUMN")
+    ] = None,
+    repeat: Annotated[
+        list[str] | None, option("A column that numbers repeats. Repeatable.", "COLUMN")
+    ] = None,
     as_json: Json = False,
     report: Report = None,
 ) -> None:
@@ -74,6 +80,7 @@ def compare(
     from fitting.compare.summaries import of_comparison
 
     _prepare(runs, report)
+    reading |= {"setting": setting or (), "repeat": repeat or ()}
     recipes = fitting.read_recipes(runs, by, metric=metric, better=better, **reading)
     say_what_was_read(recipes.runs.reading)
     comparison = fitting.compare(recipes, baseline=baseline, prior=prior, **target)

@@ -30,7 +30,7 @@ Options = dict[str, Any]
 Json = Annotated[bool, _output("Print one JSON document.", None, "--json")]
 Report = Annotated[Path | None, _output("Write a page of figures.", "FILE.html")]
 Metric = Annotated[list[str] | None, option("Also predict this column. Repeatable.", "COLUMN")]
-Unique = Annotated[str | None, option("Distinct data, for the data-constrained law.", "U")]
+Unique = Annotated[str | None, option("The distinct data, which a longer run repeats.", "U")]
 
 
 def numbers(**texts: str | None) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def table_options(
     params_column: Annotated[str | None, _column("model sizes")] = None,
     tokens_column: Annotated[str | None, _column("training tokens, or jets")] = None,
     flops_column: Annotated[str | None, _column("training compute")] = None,
-    loss_column: Annotated[str | None, _column("final losses")] = None,
+    loss_column: Annotated[str | None, _column("final losses, error rates or accuracies")] = None,
     unique_tokens_column: Annotated[str | None, _column("distinct tokens")] = None,
     name_column: Annotated[str | None, _column("run names")] = None,
     sheet: Annotated[str | None, _reading("The sheet of a workbook.", "NAME")] = None,
@@ -90,6 +90,10 @@ def _fit_options(
     prior: Annotated[
         str | None, _fitting("language or general. By default the table's units choose.", "NAME")
     ] = None,
+    chance: Annotated[
+        str | None,
+        _fitting("What an untrained model scores, such as ln K.", "X", "--chance", "--ceiling"),
+    ] = None,
     objective: Annotated[str, _fitting("huber, squares or soft-l1.", "NAME")] = "huber",
     delta: Annotated[str, _fitting("Where Huber's loss turns linear.", "X")] = "1e-3",
     pin: Annotated[
@@ -109,7 +113,7 @@ def _fit_options(
     return (
         {"law": law, "prior": prior, "objective": objective, "resampling": resampling, "seed": seed}
         | {"pin": pin}
-        | numbers(delta=delta, resamples=resamples, level=level)
+        | numbers(delta=delta, resamples=resamples, level=level, chance=chance)
     )
 
 

@@ -1,5 +1,6 @@
 """Subcommands that run a scaling study."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -34,7 +35,22 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Predict a large model from small ones, then train it: a few minutes, on embedded jets."""
-    study(context, "jets_demo", workdir, until, workers, run, train, print_only, as_json)
+    config = demo_config(workdir, context.args)
+    study(context, config, workdir, until, workers, run, train, print_only, as_json)
+
+
+def demo_config(workdir: str, overrides: list[str]) -> str:
+    """Release 0.1's demo was `jets_demo`, and a folder that it began goes on with that."""
+    from foretrain.io import paths
+    from foretrain.training.config import refuse_changes
+    from scaling_study import seal
+
+    if (record := paths.as_path(workdir) / seal.RECORD).exists():
+        stored = paths.read_versioned(record, seal.FORMAT_VERSION)["config"]
+        with contextlib.suppress(InputError):
+            refuse_changes(stored, configured("jets_demo", overrides), workdir)
+            return "jets_demo"
+    return "demo"
 
 
 @app.command(context_settings=WITH_OVERRIDES)

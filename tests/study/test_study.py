@@ -97,9 +97,16 @@ def test_a_changed_study_is_refused(study, sealed):
     assert result.status == 2 and "seed was 0" in result.err
 
 
-def test_the_demo_reaches_25_times_its_ladder():
-    flops = pd.DataFrame(list_runs(load_config("jets_demo"))["runs"]).groupby("stage").flops
+def test_the_demo_reaches_25_times_a_ladder_of_one_and_a_half_decades():
+    flops = pd.DataFrame(list_runs(load_config("demo"))["runs"]).groupby("stage").flops
     assert flops.min()["targets"] >= 25 * flops.max()["ladder"]
+    assert flops.max()["ladder"] >= 10**1.5 * flops.min()["ladder"]
+    assert flops.sum()["ladder"] < flops.sum()["targets"] / 5
+
+
+def test_the_demo_goes_on_with_a_folder_of_the_earlier_demo(sealed, small_study, foretrain):
+    result = foretrain("demo", "--workdir", sealed, "--until=prediction", *small_study[2:])
+    assert result.status == 0, result.err
 
 
 def test_cooldowns_branch_from_one_run_of_each_size(study, logged, tmp_path):

@@ -56,12 +56,13 @@ def check_size(source: str, rows: int, max_rows: int | None) -> None:
         )
 
 
-def _header_rank(row: Sequence[object], expected: frozenset[str]) -> tuple[int, int]:
+def _header_rank(row: Sequence[object], expected: frozenset[str]) -> tuple[int, float]:
     """How much a row looks like the header: the names that it has, then its filled cells."""
     cells = [str(cell) for cell in row if cell is not None and str(cell).strip()]
     known = len(expected.intersection(column_key(c) for c in cells if not c[-1].isdigit()))
-    some = cells[:_RANKED_CELLS]
-    return known, len(cells) * (2 * sum(bool(readings(cell)) for cell in some) <= len(some))
+    numbers = [bool(readings(cell)) for cell in cells[:_RANKED_CELLS]]
+    # A column may have no title, as an index has none. So a number counts for only half a cell.
+    return known, (len(cells) - sum(numbers) / 2) * (2 * sum(numbers) <= len(numbers))
 
 
 def _find_header(head: Sequence[Sequence[object]], expected: frozenset[str]) -> tuple[int, Any]:
