@@ -46,6 +46,14 @@ def joined(prefix, *recipes):
     return pd.concat(read(f"runs/{prefix}_{name}").assign(recipe=name) for name in recipes)
 
 
+def jet_taggers():
+    """Their five sizes agree only to 13%, so each takes the transformer's count."""
+    table = joined("other_fields/jets", "transformer", "part", "gn3").reset_index(drop=True)
+    sizes = np.unique(table.params[table.recipe == "transformer"])
+    rank = table.groupby("recipe").params.rank(method="dense").astype(int) - 1
+    return table.assign(params=sizes[rank], flops=6.0 * sizes[rank] * table.tokens)
+
+
 def cheaper(table, flops, reach=REACH):
     return table[table.flops <= 1.0001 * flops / reach]
 

@@ -4,7 +4,7 @@ Two runs of one size share most of their error, so the gap is modelled itself, f
 
     gap = size x fading(N, D) x (level + trend(N, D) + misfit(N, D) + by_size(N)) + noise
 
-Each part in the brackets is a Gaussian process. We average over 288 settings of their
+Each part in the brackets is a Gaussian process. We average over 352 settings of their
 hyperparameters, weighted by their marginal likelihood.
 """
 
@@ -22,7 +22,7 @@ from fitting.stats import intervals
 from fitting.stats.arrays import Floats, Inputs
 from fitting.stats.evidence import Average
 
-_SETTINGS, _STEADY_SETTINGS = 288, 32
+_SETTINGS = (256, 32, 64)  # Usual, with a steady trend, and rough.
 _MOST_ACCIDENTS, _PAIRS_PER_ACCIDENT = 2, 6
 _REACHES, _FEWEST_PAIRS = (10, 3), 4
 _SIZES = ("log_params", "log_tokens")
@@ -36,25 +36,28 @@ class GapPrior:
 
     fading: float = 0.3  # The probability that the gap fades with scale, ...
     fastest: Span = (0.3, 0.7)  # ... by at most these powers of N and D.
-    trend: Span = (0.01, 1.0)
+    trend: Span = (0.01, 0.3)
     steady: float = 0.005  # The probability of a trend that does not level off, ...
     steady_trend: Span = (0.1, 1.0)  # ... which is steeper, so that only clear runs show one.
-    misfit: Span = (0.01, 1.0)
-    by_size: Span = (0.01, 1.0)  # What the runs of a size share: a shape, a seed, a learning rate.
-    noise: Span = (3e-4, 5e-2)
+    misfit: Span = (0.01, 0.3)
+    by_size: Span = (0.01, 0.3)  # What the runs of a size share: a shape, a seed, a learning rate.
+    noise: Span = (3e-4, 1e-2)
     least_size: float = 0.003  # A gap near zero may still move this much.
     drift: float = 0.015  # For each square root of ln(compute) beyond the pairs.
     trend_power: float = 0.3  # A trend levels off as the terms of a scaling law do.
-    noise_power: float = 0.2  # Of compute. In half the settings, small runs scatter more.
+    noise_power: float = 0.2  # Of compute: small runs scatter more, ...
+    constant_noise: float = 0.5  # ... except with this probability.
     misfit_length: float = 3.0  # In ln N and ln D.
     by_size_length: float = 0.3
     accident_share: float = 0.01  # Of pairs, which have a run that spiked or was mistuned, ...
     accident_size: float = 0.03  # ... by about this much in ln(loss).
     carried: float = 0.5  # The share of the pairs' own back-test's miss that is expected again.
+    rough: float = 0.005  # The probability that recipes differ in kind, as jet taggers do, ...
+    roughness: float = 10  # ... so that trend, misfit, by_size and noise are this much larger.
 
     def for_scores(self) -> "GapPrior":
         """A benchmark's score scatters more than a loss, and its gaps open up as models improve."""
-        noise = (3 * self.noise[0], 3 * self.noise[1])
+        noise = (3 * self.noise[0], 6 * self.noise[1])
         opening: dict[str, Any] = {"fading": 1, "fastest": (-0.3, -0.3), "drift": 0.4}
         return dataclasses.replace(self, noise=noise, least_size=3 * self.least_size, **opening)
 
@@ -81,24 +84,18 @@ class Hyperparameters(NamedTuple):
             return span[0] * (span[1] / span[0]) ** draws
 
         halton = scipy.stats.qmc.Halton(7, scramble=False).fast_forward(1)
-        first, second, *rest, last = halton.random(_SETTINGS).T[..., None]
-        is_steady = np.arange(_SETTINGS)[:, None] >= _SETTINGS - _STEADY_SETTINGS
+        first, second, *rest, last = halton.random(sum(_SETTINGS)).T[..., None]
+        kinds = np.repeat(range(3), _SETTINGS)[:, None]
+        is_steady, is_rough = kinds == 1, kinds == 2
         fades = (first < prior.fading) & ~is_steady
         by_size, by_data = second, first / max(prior.fading, 1e-9)
         fading = (fades * prior.fastest[0] * by_size, fades * prior.fastest[1] * by_data)
         spans = (prior.trend, prior.misfit, prior.by_size, prior.noise)
+        deviations = np.array(list(map(log_uniform, spans, rest))) * prior.roughness**is_rough
         steady = is_steady * log_uniform(prior.steady_trend, second)
-        shares = np.where(is_steady, prior.steady, 1 - prior.steady)
-        shares /= np.where(is_steady, _STEADY_SETTINGS, _SETTINGS - _STEADY_SETTINGS)
-        return cls._make(
-            [
-                *fading,
-                *map(log_uniform, spans, rest),
-                prior.noise_power * (last < 0.5),
-                steady,
-                shares,
-            ]
-        )
+        shares = np.divide([1 - prior.steady - prior.rough, prior.steady, prior.rough], _SETTINGS)
+        noise_power = prior.noise_power * (last < 1 - prior.constant_noise)
+        return cls._make([*fading, *deviations, noise_power, steady, shares[kinds]])
 
 
 def kernel(settings: Hyperparameters, prior: GapPrior, size: float) -> gp.Kernel:
