@@ -26,7 +26,7 @@ REACH, CLEAR, FEWEST_CELLS = 10, 0.003, 5
 CELL = ["params", "tokens"]
 GAP_PRIORS = [
     GapPrior(fading=fading, trend=(most / 30, most))
-    for fading, most in itertools.product((0, 0.5, 0.8), (0.1, 0.3, 1))
+    for fading, most in itertools.product((0, 0.3, 0.6), (0.1, 0.3, 1))
 ]
 DRIFTS = (0, 0.015, 0.03, 0.06)
 TUNING_PRIORS = [
@@ -34,7 +34,7 @@ TUNING_PRIORS = [
     for by_size, by_data in itertools.product((-0.3, -0.5, -0.7), (0, 0.1, 0.2, 0.3))
 ]
 SIDES = np.array([0, -1, 1])
-ALL = "all three"
+ALL = "all four"
 
 
 def read(name):
@@ -151,6 +151,7 @@ def comparing():
         "architectures": read("recipes/complexkda_architectures"),
         "optimisers": read("recipes/fantastic_optimisers"),
         "corpora": read("recipes/kempner_corpora"),
+        "jet taggers": jet_taggers(),
     }
     rows = pd.concat(compare_pairs(*named, GAP_PRIORS) for named in tables.items())
     held_out = [hold_out_gaps(rows, source) for source in tables]

@@ -53,7 +53,7 @@ class GapPrior:
     accident_size: float = 0.03  # ... by about this much in ln(loss).
     carried: float = 0.5  # The share of the pairs' own back-test's miss that is expected again.
     rough: float = 0.005  # The probability that recipes differ in kind, as jet taggers do, ...
-    roughness: float = 10  # ... so that trend, misfit, by_size and noise are this much larger.
+    roughness: float = 5  # ... so that trend, misfit, by_size and noise are this much larger.
 
     def for_scores(self) -> "GapPrior":
         """A benchmark's score scatters more than a loss, and its gaps open up as models improve."""
@@ -200,7 +200,8 @@ class Gap:
         beyond = np.maximum(log_sizes.sum(axis=0) - self.pairs.log_sizes.sum(axis=0).max(), 0)
         drift = (self.prior.drift * self.size) ** 2 * np.minimum.outer(beyond, beyond)
         drift += np.outer(*[self.widening * beyond / np.log(10)] * 2)
-        noise = weights @ noise_variance(self.settings, at)
+        # The mean deviation gives this mixture's 80% interval. The mean variance overstates it.
+        noise = (weights @ np.sqrt(noise_variance(self.settings, at))) ** 2
         return self.process.covariance(at, weights) + between + drift, noise
 
     def predict(self, log_sizes: Floats) -> tuple[Floats, Floats]:

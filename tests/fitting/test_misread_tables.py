@@ -8,6 +8,7 @@ import pytest
 
 import fitting
 from foretrain.io import InputError
+from foretrain.io.tables import read_table
 
 
 @pytest.fixture
@@ -74,8 +75,8 @@ def test_what_is_absurd_is_said(table):
         fitting.read_runs(table.drop(columns="tokens").assign(flops=table.flops / 1e15))
     with pytest.raises(InputError, match="take the unit out"):
         fitting.read_runs(table.rename(columns={"params": "params (M)"}))
-    with pytest.raises(InputError, match="is an accuracy"):
-        fitting.read_runs(table.assign(acc=1 / table.loss), loss_column="acc")
+    with pytest.raises(InputError, match="named as an accuracy"):
+        fitting.read_runs(table.assign(acc=1000 / table.loss), loss_column="acc")
     with pytest.raises(InputError, match="does not vary"):
         fitting.fit(table.assign(loss=2.0))
     for doubt, changed in {
@@ -166,3 +167,11 @@ def test_every_answer_says_what_was_read(runs_csv, foretrain, tmp_path):
     assert alone["left_out"] == [{"name": "Total", "reason": "a summary row"}]
     answer = foretrain("fit", path, "--resamples", 0, "--json")
     assert json.loads(answer.out)["read"] == alone and "a summary row: Total" in answer.err
+
+
+def test_a_header_with_an_untitled_index_is_not_outranked_by_a_row(tmp_path):
+    rows = (f"{i},{i},{3 - i / 10},0.00{i + 1},adam,cosine,gelu,COMPLETE" for i in range(5))
+    header = ",number,value,params_lr,params_optimiser,params_decay,params_act,state"
+    (path := tmp_path / "trials.csv").write_text("\n".join([header, *rows]))
+    found = read_table(path)
+    assert "params_lr" in found.columns and len(found) == 5

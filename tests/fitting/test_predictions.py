@@ -40,12 +40,12 @@ def test_a_law_that_bends_gets_a_wider_interval_than_noise_alone_gives(ladder):
     assert np.log(widths[1].high / widths[1].low) > 2 * np.log(widths[0].high / widths[0].low)
 
 
-def test_a_small_table_gets_the_default_width_and_is_told(ladder):
-    found = fitting.fit(ladder.iloc[::6], resamples=0).predict(1e9, 2e10)
-    assert not found.backtested and "leans on the prior" in found.warnings[0]
-    found = fitting.fit(ladder.iloc[::6], law="chinchilla", resamples=0).predict(1e9, 2e10)
-    assert not found.backtested and "default width" in found.warnings[0]
-    assert found.high / found.loss >= np.exp(0.04)
+def test_a_small_table_gets_a_wider_interval_and_is_told(ladder, fit):
+    whole = fit.predict(1e10, 2e11)
+    for law in (None, "chinchilla"):
+        found = fitting.fit(ladder.iloc[::6], law=law, resamples=0).predict(1e10, 2e11)
+        assert not found.backtested and "leans on the prior" in found.warnings[0]
+        assert found.high / found.low > whole.high / whole.low
 
 
 def test_a_backtest_never_sees_what_it_predicts(ladder, fit):

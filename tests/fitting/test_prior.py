@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -28,19 +30,21 @@ def coupled(ladder):
     return ladder.assign(loss=noise * loss(ladder.params, ladder.tokens)), loss
 
 
-def test_the_laws_jacobian_is_the_automatic_derivative():
+@pytest.mark.parametrize(("law", "coefficients"), [(model.coupled_law, 6), (model.capped_law, 8)])
+def test_the_laws_jacobian_is_the_automatic_derivative(law, coefficients):
     random = np.random.default_rng(0)
-    x, (params, tokens) = random.normal(0, 1, 6), random.normal(0, 3, (2, 20))
+    x, (params, tokens) = random.normal(0, 1, coefficients), random.normal(0, 3, (2, 20))
     inputs = {"log_params": params, "log_tokens": tokens}
     with jax.enable_x64(True):
-        slopes = jax.jacfwd(lambda x: model.coupled_law(x, inputs)[0])(x)
-    np.testing.assert_allclose(model.coupled_law(x, inputs)[1], slopes, atol=1e-12)
+        slopes = jax.jacfwd(lambda x: law(x, inputs)[0])(x)
+    np.testing.assert_allclose(law(x, inputs)[1], slopes, atol=1e-12)
 
 
 def test_the_mode_and_the_evidence_are_those_of_a_gaussian_process(ladder, monkeypatch):
     monkeypatch.setattr(model, "_EM_ROUNDS", 1)  # Normal noise.
     sizes = np.log([ladder.params / 6e8, ladder.tokens / 3e10])
     inputs = {"log_params": sizes[0], "log_tokens": sizes[1], "excess": np.zeros(49)}
+    inputs["on_plateau"] = np.zeros(49)
     log_losses, prior = np.log(ladder.loss / ladder.loss.min()).to_numpy(), priors.shipped_prior()
     setting = priors.Hyperparameters.of((prior.language, 1, 0.003, 0, 0.01, 0))
     found = model.LossModel.fit(setting, prior, inputs, log_losses)
@@ -50,7 +54,7 @@ def test_the_mode_and_the_evidence_are_those_of_a_gaussian_process(ladder, monke
     mean, deviation = setting.law_mean[0], setting.law_deviation[0]
 
     def log_joint(x):
-        misses = log_losses - model.coupled_law(x, inputs)[0]
+        misses = log_losses - model.capped_law(x, inputs)[0]
         return runs.logpdf(misses) + stats.norm.logpdf(x, mean, deviation).sum()
 
     best = optimize.minimize(lambda x: -log_joint(x), mean)
@@ -177,13 +181,18 @@ def test_delphis_largest_run_and_olmos_plan(reference_data):
     assert 10 < plan.tokens / plan.params < 200
 
 
-def test_coverage_on_published_tables_is_neither_too_low_nor_too_high(reference_data):
-    held = []
-    for path in (reference_data / "runs").glob("*.csv"):
-        runs = fitting.read_runs(path)
-        cheap = runs.select(runs.flops <= runs.flops.max() / 10)
-        if len(cheap) <= 64:  # These share one compiled program.
-            top = runs.select(runs.flops > runs.flops.max() / 3)
-            low, high = fitted(cheap).predictor.interval(top.params, top.tokens, None, None, 0.8)
-            held.append(np.mean((low < top.loss) & (top.loss < high)))
-    assert len(held) > 10 and 0.7 < np.mean(held) < 0.92
+def test_coverage_on_tables_that_the_prior_has_not_seen(reference_data):
+    stored = json.loads((Path(fitting.__file__).parent / "data" / "prior.json").read_text())
+    assert not re.search("quartet|steplaw|misfitting", stored["tables"])
+    columns = {"params_column": "N", "tokens_column": "D", "flops_column": "C"}
+    tables = {
+        "runs/quartet_bf16.csv": {},
+        "sweeps/steplaw.csv": {},
+        "runs/as-found/misfitting_spreadsheet_dense.csv": columns | {"loss_column": "C4 Eval Loss"},
+    }
+    held = [
+        test.covered.mean()
+        for name, options in tables.items()
+        for test in fitted(reference_data / name, best_per_cell=True, **options).backtests
+    ]
+    assert len(held) > 8 and 0.7 < np.mean(held) < 0.92

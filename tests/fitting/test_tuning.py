@@ -193,3 +193,17 @@ def test_adamw_at_a_billion_parameters_stays_below_the_rate_that_diverges(refere
     table = pd.read_csv(reference_data / "sweeps" / "fantastic_optimisers.csv")
     small = table[(table.recipe == "adamw") & (table.flops < 1.8e19)]  # With 21 other settings.
     assert 0.0012 < fitting.tune(small, params=1.2e9, tokens=2.4e10).lr < 0.0028
+
+
+@pytest.mark.parametrize("state", ["queued", "PRUNED", "to do"])
+def test_runs_that_never_ran_did_not_diverge(sweep, tuned, state):
+    waiting = sweep[sweep.params == 4e8].eval("params = 2 * params").assign(loss=None, state=state)
+    found = fitting.tune(pd.concat([sweep.assign(state="done"), waiting]), **TARGET)
+    assert (found.lr, found.cliff_lr) == pytest.approx((tuned.lr, tuned.cliff_lr))
+
+
+def test_a_target_or_a_batch_beyond_what_was_tested_is_warned_of(sweep, tuned):
+    assert any("tested only to 16 times" in warning for warning in tuned.warnings)
+    near, far = (fitting.tune(sweep, params=1e9, tokens=2e10, batch=b) for b in (2**20, 2**27))
+    assert [("batch" in new) for new in set(far.warnings) - set(near.warnings)] == [True]
+    assert np.ptp(np.log(far.lr_interval)) > 2 * np.ptp(np.log(near.lr_interval))
