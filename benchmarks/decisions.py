@@ -166,7 +166,7 @@ def comparing():
     schedules["flops"] = 6.0 * schedules.params * schedules.tokens
     kept_back = [
         compare_pairs("kept back: schedules", schedules[[*CELL, "flops", "recipe", "loss"]]),
-        compare_pairs("kept back: Porian's corpora", joined("porian", "owt2", "refinedweb")),
+        compare_pairs("Porian's corpora", joined("porian", "owt2", "refinedweb")),
     ]
     return list(summarise_pairs(pd.concat([rows, rows.assign(source=ALL), gadre, *kept_back])))
 

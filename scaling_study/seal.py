@@ -14,6 +14,7 @@ import pandas as pd
 from etils import epath
 
 import fitting
+from fitting.tables.scales import CHANCE_LOSS
 from foretrain.io import InputError, paths
 from foretrain.training import Downstream
 from scaling_study import forecasts, watching
@@ -53,7 +54,8 @@ def ladder_table(
     for job in evaluated:
         figures = design.downstream.figures_of(outcomes[job.name])
         rows[job.backbone.name] |= {f"{job.task}_{name}": v for name, v in figures.items()}
-    return pd.DataFrame(rows.values())
+    table, chance = pd.DataFrame(rows.values()), design.family.chance_loss(design.config)
+    return table if chance is None else table.assign(**{CHANCE_LOSS: chance})
 
 
 def refuse_variants(record: Mapping[str, Any], workdir: epath.Path) -> None:
@@ -77,11 +79,9 @@ def fit_table(table: pd.DataFrame, design: Design, resamples: int) -> fitting.Fi
             f"{table.loss.isna().sum()} of the ladder's {len(table)} runs diverged, and the rest "
             "cannot be fitted. Lower config.optimiser.learning_rate, in a new --workdir."
         )
-    chance = design.family.chance_loss(design.config)
-    known = {"chance": chance if chance is not None and table.loss.min() < chance else None}
     by_law = study.prior == "none" or study.law != "chinchilla"
     chosen: dict[str, Any] = {"law": study.law} if by_law else {"prior": study.prior or None}
-    return fitting.fit(table, resamples=resamples, **chosen | known)
+    return fitting.fit(table, resamples=resamples, **chosen)
 
 
 def predict(

@@ -150,7 +150,7 @@ def test_every_table_of_the_prior_is_rebuilt_or_listed():
     prior = json.loads((BENCHMARKS.parent / "fitting/data/prior.json").read_text())
     groups = [*PUBLISHED["sources"].values(), *PUBLISHED["not_rebuilt"]]
     known = {Path(table).name for group in groups for table in group["tables"]}
-    assert set(prior["tables"].split()) - known == {"jets_reference"}  # It is in docs/study.
+    assert set(prior["tables"].split()) - known == {"simulated_reference"}  # In docs/study.
 
 
 def table(*rows):

@@ -13,6 +13,7 @@ from foretrain.io.errors import InputError, listing, suggest
 if TYPE_CHECKING:
     from fitting.tables.runs import Runs
 
+CHANCE_LOSS = "chance_loss"  # The column in which a table may state it.
 _LEAST = 1e-4  # Of a score's range: a perfect score still has a logarithm.
 _UNBOUNDED = re.compile(r"rejection|(?<![a-z])r\d\d(?!\d)", re.I)
 
@@ -92,12 +93,16 @@ def refuse_mixed_percentages(runs: "Runs", column: str, values: Floats) -> None:
 def chance_of(runs: "Runs", given: float | None) -> float | None:
     """The loss of an untrained model. `given` is in the column's own units.
 
-    An error rate starts at its whole range, unless more is known.
+    Without it, an error rate starts at its whole range, and a loss where its table says.
     """
     if given is None:
         kind = kinds.kind_of(runs.columns.get("loss", ""))
-        tops = [top for top in (1.0, 100.0) if runs.loss.max() <= top]
-        return tops[0] if tops and kind and kind.is_share else None
+        if kind and kind.is_share:
+            return next((top for top in (1.0, 100.0) if runs.loss.max() <= top), None)
+        if runs.table is None or kind is not kinds.LOSS or not runs.table.matching(CHANCE_LOSS):
+            return None
+        stated = runs.table.numbers(runs.table.column(CHANCE_LOSS)).max()
+        return float(stated) if runs.loss.min() < stated < np.inf else None
     chance = float(runs.scale.to_loss(np.float64(given)))
     if not runs.loss.min() < chance < np.inf:
         raise InputError(

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 import fitting
 from fitting.compare.comparison import SAME_YARDSTICK
+from fitting.tables.scales import CHANCE_LOSS
 from foretrain.io import InputError
 from foretrain.io.tables import write_csv
 from scaling_study import seal
@@ -32,7 +33,7 @@ def write_prediction(
     write_csv(workdir / seal.TABLE, table)
 
     recipes = fitting.read_recipes(
-        table[[RECIPE, "run", "params", "tokens", "flops", "loss"]], RECIPE
+        table.filter([RECIPE, "run", "params", "tokens", "flops", "loss", CHANCE_LOSS]), RECIPE
     )
     prior = None if study.prior in ("", "none") else study.prior
     targets, warnings = [], []
