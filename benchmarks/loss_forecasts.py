@@ -21,7 +21,7 @@ from real_curves import SOURCES, read_set
 
 import neuneu_jax
 from foretrain.io import terminal
-from loss_curves import constants
+from loss_curves import constants, smoothing
 
 SWEEP = "epfl_124m"
 PARTIAL = ("history", "batches and history", "unlike history", "Multi-Power Law")  # Of some runs.
@@ -34,10 +34,16 @@ def hold_out(name):
     constants.SHIPPED = constants.Constants(**json.loads(STORED.read_text())[SOURCES[name]])
 
 
+def final_level(rows):
+    step = rows["step"].to_numpy(float)
+    return np.exp(smoothing.level_at(step, np.log(rows["loss"].to_numpy()), step[-1:])[0])
+
+
 def healthy(name):
     losses, rates, runs = read_set(name)
     runs["last_step"] = losses.groupby("run")["step"].max()
-    runs["final"] = losses.groupby("run")["loss"].last()
+    # In a log of single batches, the level is what is forecast.
+    runs["final"] = losses.groupby("run").apply(final_level)
     runs = runs[runs["final"] < 5]  # One run diverges.
     return losses[losses["run"].isin(runs.index)], rates, runs
 

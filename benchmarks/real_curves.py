@@ -1,4 +1,4 @@
-"""Finished real runs' validation losses and schedules, from the reference data, by source."""
+"""Finished real runs' losses and schedules, from the reference data, by source."""
 
 import numpy as np
 import pandas as pd
@@ -8,11 +8,21 @@ from measuring import require_data
 SOURCES = {
     "multipower": "multipower",
     "epfl_ladder_slimpajama": "epfl",
+    "epfl_ladder_openwebtext2": "epfl",
     "epfl_124m": "epfl",
     "olmo_ladder": "olmo",
     "olmo2": "olmo",
     "gemstones": "gemstones",
+    "modded_nanogpt": "nanogpt",
+    "nanochat": "nanogpt",
+    "torchtitan": "torchtitan",
+    "adan_txl": "adan",
+    "adan_bert": "adan",
+    "adan_timm": "adan",
+    "hf_finetune": "finetune",
 }
+NOT_CAUSAL = ("adan_bert", "adan_timm", "hf_finetune")  # All others pre-train a language model.
+EPOCHS = {"hf_finetune": 3}
 SHAPES = {
     "constant": lambda u, peak, final: peak + 0 * u,
     "linear": lambda u, peak, final: peak + (final - peak) * u,
@@ -33,15 +43,16 @@ def rates(row):
 
 
 def published_schedules(name, losses):
-    """These sources log no rate. Only the OLMo ladder's smallest run could be checked."""
+    """As the authors' configs give them. The OLMo ladder's match the rates that it logs."""
     runs = losses.groupby("run")[["params", "step", "tokens"]].max().reset_index()
     batch, runs["total_steps"], runs["shape"] = runs.tokens / runs.step, runs.step, "cosine"
     if name == "olmo_ladder":
         runs["warmup"] = runs.params / batch
         runs["peak_lr"] = 9.73e-4 * (runs.params / 190.35e6) ** (-1 / 3)
     elif name == "olmo2":
-        runs["warmup"], runs["total_steps"] = 2000, np.maximum(5e12 / batch, runs.step)
-        peaks = {"OLMo-2-7B": 3e-4, "OLMo-2-7B-medlr": 6e-4, "OLMo-2-13B": 9e-4}
+        runs["warmup"] = np.where(runs.run == "OLMo-2-13B", 1000, 2000)
+        runs["total_steps"] = np.maximum(5e12 / batch, runs.step)
+        peaks = {"OLMo-2-7B": 3e-4, "OLMo-2-7B-medlr": 6e-4, "OLMo-2-13B": 3e-4}
         runs["peak_lr"] = runs.run.map(peaks)
     else:
         width, depth = runs.run.str.extract(r"(\d+)x(\d+)").astype(float).T.to_numpy()
@@ -49,8 +60,19 @@ def published_schedules(name, losses):
     return runs.assign(batch=batch, decay_start=runs.warmup, final_lr=runs.peak_lr / 10)
 
 
+def in_the_wild(file):
+    """Their rates are those that were logged, if any were."""
+    losses = pd.read_csv(file).assign(params=np.nan)
+    runs = losses.groupby("run").agg(total_steps=("step", "max"), peak_lr=("lr", "max"))
+    runs = runs.assign(params=np.nan, batch=np.nan, group=runs.index)
+    schedules = losses[["run", "step", "lr"]].dropna()
+    return losses.query("step > 0")[["run", "params", "step", "loss"]], schedules, runs
+
+
 def read_set(name):
     """The losses (run, params, step, loss), the rates (run, step, lr), and a row for each run."""
+    if (file := require_data("curves") / "in_the_wild" / f"{name}.csv").exists():
+        return in_the_wild(file)
     if (require_data("curves") / f"{name}.csv").exists():
         losses = pd.read_csv(require_data(f"curves/{name}.csv"))
         runs = pd.read_csv(require_data(f"curves/{name}_schedules.csv"))

@@ -7,6 +7,7 @@ over runs. Each finished run is forecast from the same share of its steps, and t
 makes correct the running one, as far as the two are similar. Arrays have a leading axis of steps.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from loss_curves.smoothing import level_at
 
 _SHAPE_AT = np.linspace(0.25, 1, 8)  # The shares of a run at which schedules are compared.
 _STAGES = 13  # At which the finished runs' errors are taken.
+_SAME_SHARE = 0.03  # In the logarithm of the share of a run that has been seen.
 _MOST_RUNS = 48  # The most similar.
 _LEAST_SIMILARITY = 0.1
 # Another family's errors would mislead. A history counts from nothing to fully as its nearest run's
@@ -39,7 +41,7 @@ class Outlook(NamedTuple):
     leans_on: dict[str, float]  # The finished runs' shares in the correction of the end.
 
 
-class History(NamedTuple):
+class Similar(NamedTuple):
     """The finished runs that are similar to some running ones, whose inputs are `running`."""
 
     running: Inputs
@@ -125,9 +127,28 @@ def backtests(
     return inputs, np.subtract(truth, [fit.log_loss for fit in fits]).T
 
 
-def outlook(
-    curve: Curve, steps: Floats, finished: Sequence[Curve], constants: Constants
-) -> Outlook:
+@dataclasses.dataclass(frozen=True)
+class History:
+    """Finished runs. Running ones that are about as far along share their back-tests."""
+
+    finished: Sequence[Curve]
+    _done: dict[int, tuple[list[str], Inputs, Floats]] = dataclasses.field(default_factory=dict)
+
+    def backtests(self, seen: float, constants: Constants) -> tuple[list[str], Inputs, Floats]:
+        """The runs that were past their warm-up at the share `seen`, and their back-tests."""
+        if (key := round(np.log(seen) / _SAME_SHARE)) not in self._done:
+            usable = [
+                curve
+                for curve in self.finished
+                if np.sum(curve.until(seen * curve.step[-1]).step >= curve.schedule.warmup) > 1
+            ]
+            stages = np.linspace(seen, 1, _STAGES)
+            found = backtests(usable, seen, stages, constants) if usable else ({}, np.empty(0))
+            self._done[key] = [curve.run for curve in usable], *found
+        return self._done[key]
+
+
+def outlook(curve: Curve, steps: Floats, history: History, constants: Constants) -> Outlook:
     end = max(curve.schedule.end, curve.step[-1])
     stages = np.linspace(curve.step[-1] / end, 1, _STAGES)
     # Together, since the law's grid follows the farthest step.
@@ -140,8 +161,10 @@ def outlook(
     def at_steps(values: Floats) -> Floats:
         return np.interp(steps / end, stages, values)
 
-    if history := _similar(inputs_of([curve], [staged]), finished, stages[0], stages, constants):
-        own, runs, inputs, errors, trust = history
+    if similar := _similar(
+        inputs_of([curve], [staged]), history, stages[0], slice(None), constants
+    ):
+        own, runs, inputs, errors, trust = similar
         process, before = (
             process_of(inputs, errors, constants, curve.size),
             _variance(own, constants),
@@ -164,14 +187,14 @@ def outlook(
 
 
 def correlations(
-    curves: Sequence[Curve], ends: Floats, finished: Sequence[Curve], constants: Constants
+    curves: Sequence[Curve], ends: Floats, history: History, constants: Constants
 ) -> Floats:
     """Between the errors at the runs' ends. A history takes away much of what they share."""
     fits = [extrapolate(c, end[None], constants) for c, end in zip(curves, ends, strict=True)]
     own, seen = inputs_of(curves, fits), np.median([curve.step[-1] for curve in curves] / ends)
-    if history := _similar(own, finished, seen, np.ones(1), constants):
-        process = process_of(history.inputs, history.errors, constants)
-        covariance = process.covariance(history.running, np.ones(1))
+    if similar := _similar(own, history, float(seen), slice(-1, None), constants):
+        process = process_of(similar.inputs, similar.errors, constants)
+        covariance = process.covariance(similar.running, np.ones(1))
     else:
         (covariance,) = gp.prior_covariance(kernel(constants), own, own)
     covariance += np.diag(noise_variance(own, constants)[0])
@@ -179,14 +202,11 @@ def correlations(
 
 
 def _similar(
-    own: Inputs, finished: Sequence[Curve], seen: float, stages: Floats, constants: Constants
-) -> History | None:
-    usable = [
-        c for c in finished if np.sum(c.until(seen * c.step[-1]).step >= c.schedule.warmup) > 1
-    ]
-    if not usable:
+    own: Inputs, history: History, seen: float, stages: slice, constants: Constants
+) -> Similar | None:
+    runs, inputs, errors = history.backtests(seen, constants)
+    if not runs:
         return None
-    inputs, errors = backtests(usable, seen, stages, constants)
 
     def similarity(view: tuple[Inputs, ...]) -> Floats:
         apart = _distance(gp.as_rows(view[0]), view[1], constants)
@@ -200,8 +220,11 @@ def _similar(
         return None
     chosen = np.argsort(-similarities, kind="stable")[:_MOST_RUNS]
     chosen = chosen[similarities[chosen] >= _LEAST_SIMILARITY]
-    inputs = {name: values[..., chosen] for name, values in inputs.items()}
-    return History(own, [usable[k].run for k in chosen], inputs, errors[:, chosen], trust)
+    inputs = {
+        name: values[stages, chosen] if values.ndim > 1 else values[chosen]
+        for name, values in inputs.items()
+    }
+    return Similar(own, [runs[k] for k in chosen], inputs, errors[stages, chosen], trust)
 
 
 def _own_backtest(curve: Curve, level: float, constants: Constants) -> tuple[float, Any]:

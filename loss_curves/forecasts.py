@@ -14,18 +14,15 @@ from foretrain.io.numbers import Number, step_text
 from foretrain.io.tables import TableLike
 from foretrain.logs import Log, LogLike
 from foretrain.logs.reading import read_with_history
-from loss_curves import constants, errors, smoothing
-from loss_curves.law import Curve, extrapolate
+from loss_curves import constants, errors
+from loss_curves.bands import band_of
+from loss_curves.law import Curve
 from loss_curves.reading import Curves, Losses, read_curves
 from loss_curves.schedules.plans import Planner, ScheduleLike
 from loss_curves.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
 
 FEWEST_VALUES = 4  # After the warm-up.
-_QUANTILES = np.array(
-    [-NORMAL_80, -0.63, 0, 0.63, NORMAL_80]
-)  # The tails are heavier than a normal's.
 _TESTED_RATIO = 10
-_OTHER_PEAKS = (0.5, 2)  # Times the usual one, for a run whose peak rate is not known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +36,8 @@ class LossForecast:
     losses: Losses
     curves: Curves
     backtest_errors: dict[str, float]
+    # Why, by run. Its band then only spans what a loss can do.
+    too_early: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def report(self, path: paths.PathLike) -> None:
         """Writes a page with a fan chart for each run."""
@@ -52,19 +51,19 @@ class LossForecast:
     def correlations(self) -> np.ndarray:
         """Between the runs' errors at their farthest steps. What they share leaves their order."""
         ends = self.table.groupby("run", sort=False)["step"].max().to_numpy(float)
-        running, finished = list(self.curves.running.values()), self.curves.finished
-        found = errors.correlations(running, ends, finished, constants.SHIPPED)
+        running = list(self.curves.running.values())
+        found = errors.correlations(running, ends, self.curves.history, constants.SHIPPED)
         # Each run may have another schedule than the assumed one, whatever the others have.
         known = np.ones(len(running))
         for index, (curve, end) in enumerate(zip(running, ends, strict=True)):
-            if self.curves.others[curve.run]:
-                band, outlook = _quantiles(self.curves, curve.run, end[None])
-                known[index] = 2 * NORMAL_80 * outlook.deviation[0] / np.ptp(band)
+            if self.curves.others[curve.run] or curve.run in self.too_early:
+                band, outlook, _ = band_of(self.curves, curve.run, end[None])
+                known[index] = min(2 * NORMAL_80 * outlook.deviation[0] / np.ptp(band), 1)
         return found * np.outer(known, known) + np.diag(1 - known**2)
 
     def fan(self, run: str, steps: np.ndarray) -> np.ndarray:
         """The quantiles (steps, 5) of one of the runs, at other steps."""
-        return self.losses.as_logged(_quantiles(self.curves, run, steps)[0])
+        return self.losses.as_logged(band_of(self.curves, run, steps).quantiles)
 
 
 def forecast_loss(
@@ -108,13 +107,15 @@ def forecast_wanted(
     farthest = wanted.groupby("run", sort=False)["step"].max()
     curves = read_curves(log, losses, farthest.to_dict(), planner, earlier)
     steps, found = wanted["step"].to_numpy(float), np.empty((len(wanted), len(COLUMNS)))
-    outlooks = {}
+    outlooks, reasons = {}, {}
     for run, rows in wanted.groupby("run", sort=False).indices.items():
-        found[rows], outlooks[run] = _quantiles(curves, run, steps[rows])
+        found[rows], outlooks[run], reasons[run] = band_of(curves, run, steps[rows])
     table = wanted.assign(step=whole_if_possible(wanted["step"]))
     table[COLUMNS] = losses.as_logged(found)
     leans_on = {run: outlook.leans_on for run, outlook in outlooks.items()}
-    warnings = [*log.warnings, *faults, *curves.warnings, *_cautions(curves, farthest)]
+    too_early = {run: reason for run, reason in reasons.items() if reason}
+    warnings = [*log.warnings, *faults, *_too_early(too_early), *losses.warnings]
+    warnings += [*curves.warnings, *_cautions(curves, farthest)]
     if earlier is not None and (alone := [run for run, found in leans_on.items() if not found]):
         warnings.append(f"No run of the history is like {listing(alone)}, so it plays no part.")
     has_several = log.all_losses["task"].nunique() > 1
@@ -127,25 +128,12 @@ def forecast_wanted(
         losses=losses,
         curves=curves,
         backtest_errors={run: outlook.backtest_error for run, outlook in outlooks.items()},
+        too_early=too_early,
     )
 
 
 def is_short(curve: Curve) -> bool:
     return bool(np.sum(curve.step >= curve.schedule.warmup) < FEWEST_VALUES)
-
-
-def _quantiles(curves: Curves, run: str, steps: np.ndarray) -> tuple[np.ndarray, errors.Outlook]:
-    """In log loss. The band stretches to wherever another schedule or peak would lead."""
-    curve = curves.running[run]
-    outlook = errors.outlook(curve, steps, curves.finished, constants.SHIPPED)
-    alternatives = [curve, *(dataclasses.replace(curve, schedule=s) for s in curves.others[run])]
-    if not (curve.schedule.has_unit or outlook.leans_on):
-        alternatives += [dataclasses.replace(curve, peak=k * curve.peak) for k in _OTHER_PEAKS]
-    moves = np.array([extrapolate(c, steps, constants.SHIPPED).log_loss for c in alternatives])
-    moves -= moves[0]
-    reach = np.where(_QUANTILES < 0, moves.min(axis=0)[:, None], moves.max(axis=0)[:, None])
-    deviation = np.hypot(outlook.deviation[:, None], reach)
-    return outlook.log_loss[:, None] + _QUANTILES * deviation, outlook
 
 
 def _answerable(wanted: pd.DataFrame, losses: Losses) -> tuple[pd.DataFrame, list[str]]:
@@ -172,12 +160,18 @@ def _answerable(wanted: pd.DataFrame, losses: Losses) -> tuple[pd.DataFrame, lis
     return wanted[~(diverged | unknown | past)].reset_index(drop=True), faults
 
 
+def _too_early(reasons: dict[str, str]) -> list[str]:
+    return [
+        f"Too early to tell for {listing(run for run in reasons if reasons[run] == reason)}: "
+        f"{reason}. The band only spans what a loss can do."
+        for reason in list(dict.fromkeys(reasons.values()))[:5]
+    ]
+
+
 def _cautions(curves: Curves, farthest: pd.Series) -> list[str]:
     cases = {
         f"The history is short, under {FEWEST_VALUES} losses after the warm-up, for {{}}. Such a "
         "forecast is mostly what other runs did.": is_short,
-        "The loss of {} has turned upward, as when a model overfits. The forecast assumes that it "
-        "rises no further.": lambda curve: smoothing.has_turned(curve.step, curve.log_loss),
         f"The horizon is beyond what was tested, {_TESTED_RATIO} times the last observed step, for "
         "{}. Expect the band to be too narrow.": lambda curve: (
             farthest[curve.run] > 1.1 * _TESTED_RATIO * curve.step[-1]

@@ -8,10 +8,12 @@ from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
 from foretrain.io.numbers import readings
 from foretrain.logs import Log
+from foretrain.logs.records import number_in
 
 PredictionLike: TypeAlias = float | paths.PathLike | Mapping[str, Any]
 SEAL = "prediction.json"
-_SAME_SIZE = 0.05  # In the logarithm of the parameters, and of the tokens.
+_SAME_SIZE = 0.05  # As a share of the parameters, and of the tokens.
+_OTHER_SIZE = 1.5  # As a factor. One count may have the embeddings, and the other not.
 
 
 class Prediction(NamedTuple):
@@ -42,11 +44,15 @@ def predictions_for(
             f"{source} has no positive loss. Give a number, the output of `foretrain predict "
             "--json`, or a study's folder."
         ) from None
-    if len(rows) == 1 and "run" not in rows[0]:
-        return dict.fromkeys(ends, found[0])
     matches = {run: _matching(rows, log, run, end) for run, end in ends.items()}
-    if not any(matches.values()) and len(rows) == len(ends) == 1:
-        return dict.fromkeys(ends, found[0])
+    if len(rows) == 1 and ("run" not in rows[0] or (len(ends) == 1 and not any(matches.values()))):
+        misfits = {run: _other_size(rows[0], log, run, end) for run, end in ends.items()}
+        if all(misfits.values()):
+            raise InputError(
+                f"{source} is for {next(iter(misfits.values()))}. Predict this run's own size, or "
+                "give the loss as a number."
+            )
+        return {run: found[0] for run in ends if not misfits[run]}
     if not any(len(own) == 1 for own in matches.values()):
         raise InputError(
             f"{source} has {len(rows)} predictions, and no one of them is for {listing(ends)}. "
@@ -63,12 +69,25 @@ def _checked(row: Mapping[str, Any], level: float) -> Prediction:
     return found
 
 
+def _sizes(log: Log, run: str, end: float) -> dict[str, float]:
+    tokens = end * log.settings.tokens_per_step.get(run, 0)
+    sizes = {"params": log.settings.params.get(run, 0), "tokens": tokens}
+    return {key: size for key, size in sizes.items() if size > 0}
+
+
+def _other_size(row: Mapping[str, Any], log: Log, run: str, end: float) -> str:
+    """How the two differ, if both state a size."""
+    for key, size in _sizes(log, run, end).items():
+        stated = number_in(row.get(key)) or size
+        if not 1 / _OTHER_SIZE < stated / size < _OTHER_SIZE:
+            return f"{stated:.3g} {key}, and {run} has {size:.3g}"
+    return ""
+
+
 def _matching(rows: list[Mapping[str, Any]], log: Log, run: str, end: float) -> list[int]:
     if named := [k for k, row in enumerate(rows) if row.get("run") == run.rpartition("/")[2]]:
         return named
-    sizes = {"params": log.settings.params.get(run)}
-    sizes["tokens"] = end * log.settings.tokens_per_step.get(run, 0)
-    known = {key: size for key, size in sizes.items() if size}
+    known = _sizes(log, run, end)
     return [
         number
         for number, row in enumerate(rows)

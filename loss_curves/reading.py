@@ -10,15 +10,18 @@ from foretrain.io import kinds
 from foretrain.io.errors import InputError, listing
 from foretrain.io.numbers import step_text
 from foretrain.logs import Log
-from foretrain.logs.names import is_of_training
-from loss_curves import smoothing
+from foretrain.logs.names import is_held_out, is_of_training
+from loss_curves import health, smoothing
 from loss_curves.earlier import without_the_running
+from loss_curves.errors import History
+from loss_curves.health import Health
 from loss_curves.law import USUAL_PEAK, Curve
 from loss_curves.schedules.plans import Planner
 from loss_curves.schedules.schedule import Schedule
 
 # Those that the law was fitted on. Other optimisers' rates count only against each other.
 _TESTED_PEAKS = (1e-4, 2e-3)
+_FINISHED = 0.85  # Of its planned steps. A sparse log stops well before the last.
 _BATCH_POWER = 1.4  # From the two ladders whose batch changes with size.
 _USUAL_GROWTH = 0.3  # The power of the parameters that a batch is taken to grow with.
 
@@ -31,6 +34,8 @@ class Losses:
     is_perplexity: bool
     series: dict[str, tuple[np.ndarray, np.ndarray]]  # Steps and log losses, spikes and all.
     diverged: dict[str, float]  # The step, by run.
+    health: dict[str, Health] = dataclasses.field(default_factory=dict)
+    lacking: tuple[str, ...] = ()  # The log's runs that do not have this loss.
 
     @classmethod
     def of(cls, log: Log, name: str | None) -> "Losses":
@@ -52,15 +57,23 @@ class Losses:
                 f"The {name} of {listing(rows.loc[bad, 'run'].unique())} is not above "
                 f"{kind.lowest:g} throughout. Correct it, or choose another loss with --loss-name."
             )
-        is_perplexity = kind is kinds.PERPLEXITY
-        rows = rows.assign(loss=np.log(np.log(rows["loss"]) if is_perplexity else rows["loss"]))
-        series = {
-            str(run): tuple(own.sort_values("step")[["step", "loss"]].to_numpy(float).T)
-            for run, own in rows.groupby("run", sort=False)
-        }
-        risen = {run: smoothing.divergence(*pair) for run, pair in series.items()}
-        diverged = {run: step for run, step in risen.items() if step is not None}
-        return cls(name, is_perplexity, series, diverged | log.diverged)
+        series = health.log_losses(log, rows)
+        found = health.of_runs(log, name, series)
+        risen = {run: h.finding.since for run, h in found.items() if h.state == health.DIVERGED}
+        diverged = risen | log.diverged
+        runs = dict.fromkeys([*log.all_losses["run"].unique(), *log.scores["run"].unique()])
+        lacking = tuple(run for run in runs if run not in series and run not in diverged)
+        return cls(name, kind is kinds.PERPLEXITY, series, diverged, found, lacking)
+
+    def state_of(self, run: str) -> str:
+        return health.DIVERGED if run in self.diverged else self.health[run].state
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of runs that are unhealthy, but have not diverged."""
+        said = health.sentences({r: h for r, h in self.health.items() if r not in self.diverged})
+        lacking = f"No {self.name} in {listing(self.lacking)}. --loss-name chooses another loss."
+        return said + [lacking] * bool(self.lacking)
 
     def as_logged(self, log_loss: np.ndarray) -> np.ndarray:
         return np.exp(np.exp(log_loss)) if self.is_perplexity else np.exp(log_loss)
@@ -74,20 +87,24 @@ class Losses:
         return pd.DataFrame(last, ["step", "latest"], dtype=float).T
 
     def curve(self, run: str, schedule: Schedule) -> Curve:
-        step, log_loss = self.series[run]
-        kept = ~smoothing.spikes(step, log_loss)
-        return Curve(run, step[kept], log_loss[kept], schedule)
+        own = self.health[run]
+        return Curve(run, own.step, own.on_one_level(schedule.at), schedule)
 
     def divergence_of(self, runs: list[str]) -> str:
-        named = listing(f"{run} (from step {step_text(self.diverged[run])})" for run in runs)
-        return f"Diverged, with a loss that ends in NaN or stays far above its best: {named}."
+        def why(run: str) -> str:
+            if run in self.health and self.health[run].finding.since == self.diverged[run]:
+                return self.health[run].finding.reason
+            return f"its log ends in NaN, from step {step_text(self.diverged[run])}"
+
+        return f"Diverged. {listing((f'{run}: {why(run)}' for run in runs), 3, '; ')}."
 
 
 @dataclasses.dataclass(frozen=True)
 class Curves:
     running: dict[str, Curve]
     others: dict[str, tuple[Schedule, ...]]  # What each schedule might be, if it was assumed.
-    finished: list[Curve]
+    history: History
+    epochs_per_step: dict[str, float]  # Where the loss is that of the training data.
     notes: list[str]
     warnings: list[str]
 
@@ -103,6 +120,11 @@ def read_curves(
     if history is not None and running:
         earlier = _same_loss(history, losses)
         runs, warnings = without_the_running(earlier.series, losses.series)
+        short = [
+            r for r in runs if earlier.series[r][0][-1] < _FINISHED * history.planned_end.get(r, 0)
+        ]
+        runs = [run for run in runs if run not in short]
+        warnings += [f"Left out of the history, as unfinished: {listing(short)}."] * bool(short)
         like = next(iter(running.values())).schedule
         finished = [
             earlier.curve(run, planner.finished(history, run, earlier.series[run][0][-1], like))
@@ -129,7 +151,8 @@ def read_curves(
         notes.append(f"Passed over spikes in the loss of {listing(spiky)}.")
     curves = list(map(with_peak, [*running.values(), *finished], sizes))
     running, finished = dict(zip(running, curves, strict=False)), curves[len(running) :]
-    return Curves(running, others, finished, notes, [*doubts, *warnings])
+    epochs = {} if is_held_out(losses.name) else log.settings.epochs_per_step
+    return Curves(running, others, History(finished), epochs, notes, [*doubts, *warnings])
 
 
 def _sizes(runs: list[tuple[Log, str]]) -> np.ndarray:

@@ -85,7 +85,7 @@ def _draw_earlier(axes: Axes, losses: Losses, fans: Fans, run: str, end: float) 
     """The weightiest finished runs, stretched to this one's length and moved to its level."""
     own, leans_on = fans.curves.running[run], fans.leans_on
     names = leans_on.loc[leans_on["run"] == run, "earlier_run"].head(_MOST_EARLIER)
-    finished = {curve.run: curve for curve in fans.curves.finished}
+    finished = {curve.run: curve for curve in fans.curves.history.finished}
     for name, colour in zip(names, (pages.GREEN, "#b3569a", "#d99a00"), strict=False):
         every = 1 + len(finished[name].step) // _MOST_POINTS
         step, log_loss = (

@@ -1,11 +1,9 @@
-"""A logged loss without its spikes, in a few bins, and whether it has turned upward for good."""
+"""A logged loss without its spikes, and in a few bins."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-
-from fitting.stats.outliers import has_diverged
 
 _BINS = 14
 _EARLIEST = 0.1  # Of the steps seen. Before it, the loss does not follow the law yet.
@@ -47,15 +45,17 @@ def level_at(step: np.ndarray, log_loss: np.ndarray, wanted: np.ndarray) -> np.n
     return level
 
 
-def _above_best(step: np.ndarray, log_loss: np.ndarray) -> tuple[np.ndarray, float]:
+def above_best(step: np.ndarray, log_loss: np.ndarray) -> tuple[np.ndarray, float]:
     """Each value less the lowest level held before it, and the most that noise explains."""
     window = int(np.clip(len(step) // 20, 3, 101))
-    level = pd.Series(log_loss).rolling(window, min_periods=1).median().to_numpy()
+    level = pd.Series(log_loss).rolling(window, min_periods=1).median().to_numpy(copy=True)
+    level[0] = log_loss[:2].max()  # One value is no level.
+    level[1:2] = level[0]
     best = np.r_[np.inf, np.minimum.accumulate(level)[:-1]]
     return log_loss - best, _SPIKE_DEVIATIONS * scatter_of(step, log_loss)
 
 
-def _lasting_rise(step: np.ndarray, above: np.ndarray) -> int | None:
+def lasting_rise(step: np.ndarray, above: np.ndarray) -> int | None:
     """The index from which every value is `above`, if that is too long for a spike."""
     first = int(np.flatnonzero(~above)[-1]) + 1
     if len(step) - first < _LASTING_VALUES or step[first] > (1 - _LASTING_SHARE) * step[-1]:
@@ -63,21 +63,10 @@ def _lasting_rise(step: np.ndarray, above: np.ndarray) -> int | None:
     return first
 
 
-def divergence(step: np.ndarray, log_loss: np.ndarray) -> float | None:
-    """The step since which the loss has stayed far above its best."""
-    first = _lasting_rise(step, has_diverged(*_above_best(step, log_loss)))
-    return None if first is None else float(step[first])
-
-
-def has_turned(step: np.ndarray, log_loss: np.ndarray) -> bool:
-    excess, limit = _above_best(step, log_loss)
-    return _lasting_rise(step, excess > max(_LEAST_SPIKE, limit)) is not None
-
-
 def spikes(step: np.ndarray, log_loss: np.ndarray) -> np.ndarray:
-    excess, limit = _above_best(step, log_loss)
+    excess, limit = above_best(step, log_loss)
     above = excess > max(_LEAST_SPIKE, limit)
-    if (first := _lasting_rise(step, above)) is not None:
+    if (first := lasting_rise(step, above)) is not None:
         above[first:] = False
     # On a steep curve, a small spike is still below the level of a few values ago.
     return above | (np.diff(log_loss, prepend=log_loss[0]) > max(_LEAST_SPIKE, 1.5 * limit))

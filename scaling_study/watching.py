@@ -54,7 +54,7 @@ class Watcher:
         (look,) = json.loads(found.table[list(_KEPT)].to_json(orient="records"))
         before = [one for one in looks(self._workdir, self._run) if one["step"] < look["step"]]
         paths.write_json(own / RECORD, {"format_version": FORMAT_VERSION, "looks": [*before, look]})
-        if look["verdict"] in ("off track", "diverged"):
+        if look["verdict"] in ("off track", "far below", "diverged"):
             terminal.warn(f"{found.lines()[0]} See {own / PAGE}.")
 
 

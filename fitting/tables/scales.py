@@ -103,7 +103,7 @@ def chance_of(runs: "Runs", given: float | None) -> float | None:
             return None
         stated = runs.table.numbers(runs.table.column(CHANCE_LOSS)).max()
         return float(stated) if runs.loss.min() < stated < np.inf else None
-    chance = float(runs.scale.to_loss(np.float64(given)))
+    chance = float(runs.scale.to_loss(np.asarray(given, float)))
     if not runs.loss.min() < chance < np.inf:
         raise InputError(
             f"{runs.source}: no run is better than the chance level of {given:g}. Give what an "

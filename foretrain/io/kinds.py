@@ -37,6 +37,7 @@ _WORDS = {
 _KIND_OF_WORD = {word: kind for kind, words in _WORDS.items() for word in words.split()}
 # Written without a separator, as in `valloss`.
 _ENDING = re.compile(r"(?:val|valid|eval|test|dev|train)(loss|acc|accuracy|ppl|bpb|err|error)")
+_AVERAGE_PRECISION = re.compile(r"(?<![A-Za-z])(mAP|MAP|AP(?=\d\d)|map(?=[_@]?\d|$))(?![A-Za-z])")
 
 
 def words_of(name: str) -> list[str]:
@@ -45,6 +46,7 @@ def words_of(name: str) -> list[str]:
 
 def kind_of(name: str) -> Kind | None:
     """What a column, a tag or a file's name says that it holds."""
+    name = _AVERAGE_PRECISION.sub(" precision ", name)
     words = [joined[1] if (joined := _ENDING.fullmatch(w)) else w for w in words_of(name)]
     found = [_KIND_OF_WORD[word] for word in words if word in _KIND_OF_WORD]
     if not found:

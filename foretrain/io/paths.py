@@ -31,6 +31,22 @@ def matching(folder: epath.Path, pattern: str) -> list[epath.Path]:
     return sorted(epath.Path(glob.escape(os.fspath(folder))).glob(pattern))
 
 
+def files_under(folder: epath.Path) -> Iterator[epath.Path]:
+    """In order, and without hidden ones."""
+    for parent, folders, files in folder.walk():
+        if is_remote(folder):  # The walk drops the address's scheme.
+            parent = epath.Path(f"{os.fspath(folder).partition('://')[0]}://{parent}")
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (parent / name for name in sorted(files) if name and not name.startswith("."))
+
+
+def forget_listings(path: PathLike) -> None:
+    """A bucket's client never lets a listing expire, so a growing file would keep its size."""
+    if is_remote(path):
+        with writing(path):
+            epath.backend.fsspec_backend.fs(path).invalidate_cache()
+
+
 @contextlib.contextmanager
 def reading(path: PathLike) -> Iterator[None]:
     """Turns a failure to read `path` into a message with the remedy."""

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from foretrain.io import InputError
+from foretrain.io.kinds import kind_of
 from foretrain.io.numbers import readings
 from foretrain.io.tables import Table, column_key
 from foretrain.io.tables.units import split_unit
@@ -18,6 +19,7 @@ STEP = (
 RUN = ("run", "run_name", "model", "model_name", "experiment", "name", "run_id")
 TASK = ("task", "task_name", "benchmark", "dataset", "eval")
 METRIC = ("metric", "tag", "key")
+_NAMES = ("metric_name", "event_name", "variable", "event", "name")
 SCORE = ("accuracy", "accuracy%", "acc_norm", "acc", "acc%", "score", "score%", "value")
 _NOT_FINITE = ("nan", "-nan", "+nan")
 EXPECTED = (*STEP, *RUN, *TASK, *METRIC, *SCORE)
@@ -43,6 +45,14 @@ def step_column_of(table: Table) -> str | None:
         return usual
     bare = {column_key(split_unit(title).name): title for title in table.columns}
     return next((table.column(bare[key]) for key in map(column_key, STEP) if key in bare), None)
+
+
+def column_of_names(table: Table) -> str | None:
+    """In a table of names and values, a column whose title does not say that it names metrics."""
+    if not table.matching("value") or table.matching(*METRIC):
+        return None
+    found = (column for title in _NAMES if (column := first_of(table, (title,))))
+    return next((c for c in found if any(map(kind_of, pd.unique(table.text(c))))), None)
 
 
 def steps_of(table: Table, column: str) -> np.ndarray:

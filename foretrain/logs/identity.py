@@ -17,11 +17,12 @@ _TRAITS = frozenset(
     {"seed", "model", "modelname", "size", "modelsize", "params", "nparams", "parameters"}
     | {"experiment", "variant", "arch", "architecture", "recipe"}
 )
-_NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})")
-_RESTART = re.compile(r"(?i)(version|part|restart|resumed?|attempt|try|segment|job)$")
+_NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})(/metrics)?")  # Lightning has version_0/metrics.csv.
+_RESTART = re.compile(r"(?i)(version|part|restart|resumed?|attempt|try|segment|job)(/metrics)?$")
 _SETTING = re.compile(
     r"(?i)(?<![a-z])(seed|size|lr|bs|batch|width|depth|layers?|fold|trial|[sdlw])$"
 )
+_TAKES_UP = 0.25  # A resumed part begins within this share of the values before it.
 _LONGEST_GAP = 5  # Between the numbers of a run's parts. Sizes lie farther apart.
 
 
@@ -86,27 +87,50 @@ def join_parts(records: Records, since: int, are_folders: bool) -> None:
     spans = frame.groupby("run")["step"].agg(["min", "max"]).sort_values(["min", "max"])
     found = [_NUMBERED.fullmatch(run) for run in spans.index]
     spans["number"] = [int(name[2]) if name else 0 for name in found]
-    for stem, parts in spans.groupby(np.array([name[1] if name else "" for name in found])):
+    stems = np.array([name[1] + (name[3] or "") if name else "" for name in found])
+    for stem, parts in spans.groupby(stems):
         if len(parts) == 1 or not stem or stem in spans.index:
             continue
         is_counted = np.diff(np.sort(parts["number"])).max() <= _LONGEST_GAP
-        if not _RESTART.search(stem) and (are_folders or _SETTING.search(stem) or not is_counted):
+        says_so = _RESTART.search(stem)
+        if not says_so and (are_folders or _SETTING.search(stem) or not is_counted):
             continue
         first, last = parts["min"].to_numpy(), parts["max"].to_numpy()
         overlap = (last - first).sum() / max(last.max() - first[0], 1e-300)
         if first[1] > first[0] and last[-1] == last.max() and overlap <= 1.3:
-            place = pd.Series(range(len(parts)), parts.index)
-            own = frame["run"].isin(parts.index)
-            joined = frame[own].sort_values("run", key=lambda r: r.map(place), kind="stable")
+            chains = {stem: list(parts.index)}
+        else:
+            chains = _resumptions(frame, parts) if says_so else {}
+        for name, chain in chains.items():
+            own = frame["run"].isin(chain)
+            joined = frame[own].sort_values("run", key=lambda r: r.map(chain.index), kind="stable")
             joined = joined.assign(
-                run=stem, moment=np.nan, order=np.int8(Order.TIME), origin=joined["origin"].iloc[0]
+                run=name, moment=np.nan, order=np.int8(Order.TIME), origin=joined["origin"].iloc[0]
             )
             frame = pd.concat([frame[~own], joined], ignore_index=True)
             records.notes.append(
-                f"Joined {len(parts)} logged runs that follow one another into {stem}: "
-                f"{listing(parts.index, 2)}."
+                f"Joined {len(chain)} logged runs that follow one another into {name}: "
+                f"{listing(chain, 2)}."
             )
     records.frames[since:] = [frame]
+
+
+def _resumptions(frame: pd.DataFrame, parts: pd.DataFrame) -> dict[str, list[str]]:
+    """Among other runs, a part that begins late goes on from the one whose values it takes up."""
+    chains: dict[str, list[str]] = {}
+    logged = frame[frame["run"].isin(parts.index)].sort_values("step", kind="stable")
+    by_run = dict(list(logged.groupby("run")))
+    for run, part in parts.sort_values("number").iterrows():
+        spacing = np.diff(by_run[run]["step"].unique()).max(initial=0)
+        values, misfits = by_run[run].groupby("task")["value"].first(), {}
+        for name, chain in chains.items() if part["min"] > 2 * spacing > 0 else ():
+            before = by_run[chain[-1]][by_run[chain[-1]]["step"] < part["min"]]
+            if before["step"].max() >= part["min"] - 2 * spacing:
+                ratios = before.groupby("task")["value"].last() / values
+                misfits[name] = (ratios - 1).abs().median()
+        misfits = {name: misfit for name, misfit in misfits.items() if misfit < _TAKES_UP}
+        chains.setdefault(min(misfits, key=misfits.__getitem__, default=run), []).append(run)
+    return {name: chain for name, chain in chains.items() if len(chain) > 1}
 
 
 def warn_of_alike_names(rows: pd.DataFrame, records: Records) -> None:

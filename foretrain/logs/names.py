@@ -20,7 +20,7 @@ _NOT_SCORES = {
         "second seconds sec time speed memory params parameters size batch samples examples optim "
         "optimizer step steps iteration seed mfu utilisation utilization wait wandb system index "
         "chance count shots fewshot version unnamed id gpu cpu cuda temperature wall elapsed "
-        "duration momentum dropout limit"
+        "duration momentum dropout limit ms pid"
     ),
 }
 # After "loss" or "error", these make a setting or a count of it.
@@ -49,6 +49,8 @@ def why_not_a_score(name: str) -> str | None:
     if name.upper().endswith(("__MIN", "__MAX")):
         return "W&B's minimum or maximum"
     words, kind = words_of(name), kinds.kind_of(name)
+    if words[-1:] == ["rank"] and set(words) <= {"local", "global", "node", "rank"}:
+        return _BOOKKEEPING
     if kind not in (None, kinds.ACCURACY) and set(_NOT_SCORES[SPREAD].split()).isdisjoint(words):
         if words[-1] in _SETTINGS:
             return _BOOKKEEPING
@@ -84,6 +86,12 @@ def is_held_out(name: str) -> bool:
 
 def is_of_training(name: str) -> bool:
     return not {"train", "training"}.isdisjoint(words_of(name)) and not is_held_out(name)
+
+
+def is_the_objective(name: str) -> bool:
+    """Whether a loss is the whole one, and not a term of it, which may well be 0."""
+    words = set(words_of(name)) - _VALIDATION_WORDS
+    return words - {"train", "training", "lm", "total", "step", "epoch"} == {"loss"}
 
 
 def chance_level(task: str) -> float | None:

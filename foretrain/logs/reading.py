@@ -16,9 +16,10 @@ from foretrain.io import InputError, paths
 from foretrain.io.numbers import Number, as_number
 from foretrain.io.readings import refuse_reading_again
 from foretrain.io.tables import DATAFRAME
+from foretrain.io.tables.formats import is_json_lines
 from foretrain.io.text_files import UTF8, open_text
 from foretrain.logs import identity, sample
-from foretrain.logs.formats import harness, text, trainers
+from foretrain.logs.formats import console, harness, text, trackers, trainers
 from foretrain.logs.formats.tabular import PATTERN_REMEDY, ForecastTableError, read_tabular
 from foretrain.logs.log import Log
 from foretrain.logs.metric_kinds import KindsLike
@@ -29,10 +30,12 @@ LogLike: TypeAlias = Log | pd.DataFrame | paths.PathLike | Sequence[paths.PathLi
 
 _TABLES = (".csv", ".tsv", ".parquet", ".pq", ".xlsx", ".jsonl", ".ndjson", ".json")
 _TEXTS = (".log", ".txt", ".out", ".err", "")
+_TEXT = "text, which --pattern reads"
 # What evaluation tools write for each example.
 _SAMPLES = re.compile(r"(?i)(samples|details|predictions|generations)([\W_].*)?")
 # Beside a trainer's own log, a table of such a name is a copy of it.
 _COPIES = re.compile(r"(?i)(\w*[_-])?(metrics|log|history|progress|results|scalars|hparams)")
+_WANDB_FOLDER = re.compile(r"(offline-)?run-")
 _CHECKPOINT_FOLDER = re.compile(r"checkpoint-(\d+)")
 
 
@@ -60,7 +63,8 @@ def read_log(
       until: Ignore what was logged after this step.
       kind: What series are, by name: {"kl": "loss"}, or "kl=loss". A kind alone stands for every
         name that says none. The kinds are accuracy, error, loss, perplexity and bpb.
-      pattern: For plain text, regular expressions whose named groups stand for a table's columns.
+      pattern: For text in no known trainer's form, regular expressions whose named groups stand
+        for a table's columns.
       encoding: Of text files, such as Excel's "cp1252".
     """
     if isinstance(source, Log):
@@ -99,17 +103,12 @@ def read_history(history: LogLike, options: Mapping[str, Any]) -> Log:
 
 
 def _expand(name: str) -> list[epath.Path]:
+    paths.forget_listings(name)
     if name and paths.as_path(name).exists():
         return [paths.as_path(name)]
     if matches := sorted(glob.glob(name)):  # noqa: PTH207 (the pattern may be absolute)
         return list(map(paths.as_path, matches))
     raise InputError(f"There is no file or folder {name!r}. Check the path.")
-
-
-def _walk(folder: epath.Path) -> Iterator[epath.Path]:
-    for parent, folders, files in folder.walk():
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (parent / name for name in sorted(files) if not name.startswith("."))
 
 
 class _Reader:
@@ -121,28 +120,47 @@ class _Reader:
         self.records, self.given = records, given
         folders = [path if path.is_dir() else path.parent for path in given]
         self.root = os.path.commonpath(folders)
-        self.files = list(
-            dict.fromkeys(f for path in given for f in (_walk(path) if path.is_dir() else [path]))
-        )
+        found = (paths.files_under(path) if path.is_dir() else [path] for path in given)
+        self.files = list(dict.fromkeys(file for files in found for file in files))
         self.owned: set[epath.Path] = set()  # The folders of runs that a trainer has logged.
 
     def read(self) -> None:
         self._read_our_runs()
+        self._read_trackers()
         self._read_json()
         self._read_by_folder()
+        since = len(self.records.frames)
         for file in self.files:
             if reason := self._why_unread(file):
                 self.records.left_out[self._name(file)] = reason
                 continue
             with self._tolerating(file):
                 self._read_alone(file)
+        if sum(file.name == trainers.LIGHTNING_METRICS for file in self.files) > 1:
+            identity.join_parts(self.records, since, are_folders=True)
+        if not self.records.frames:
+            self._read_other_text()
+
+    def _read_other_text(self) -> None:
+        """Beside another log, a trainer's output would be a second copy of its run."""
+        for file in [f for f in self.files if self._why_unread(f) == _TEXT]:
+            run = self._name(file.with_suffix(""))
+            with contextlib.suppress(InputError):
+                with open_text(file, self.records.options.encoding) as content:
+                    is_table = is_json_lines(content)
+                if is_table:
+                    read_tabular(self.records, file, run)
+                elif not console.read_console(self.records, file, run):
+                    continue
+                self.records.files.append(str(file))
+                del self.records.left_out[self._name(file)]
 
     def _why_unread(self, file: epath.Path) -> str | None:
         suffix = file.suffix.lower()
         if file in self.given:
             return None
         if suffix in _TEXTS:
-            return None if self.records.options.patterns else "text, which --pattern reads"
+            return None if self.records.options.patterns else _TEXT
         if suffix not in _TABLES:
             return "not a log"
         if _SAMPLES.fullmatch(file.stem):
@@ -155,6 +173,9 @@ class _Reader:
         run, suffix = self._name(file.with_suffix("")), file.suffix.lower()
         if self.records.options.patterns and (suffix not in _TABLES or file in self.given):
             return text.read_text(self.records, file, run)
+        with contextlib.suppress(InputError):  # The table's reader says what is wrong.
+            if suffix not in _TABLES and console.read_console(self.records, file, run):
+                return None
         try:
             read_tabular(self.records, file, run)
         except InputError as error:
@@ -192,13 +213,29 @@ class _Reader:
             if (file.parent / trainers.OUR_RECORD).exists():
                 with self._tolerating(file):
                     trainers.read_our_run(self.records, file.parent, self._name(file.parent))
-                own = {f for f in self.files if file.parent in f.parents}
-                self.records.files += [str(f) for f in own if f.suffix != ".csv"]
-                self.files = [f for f in self.files if f not in own]
-                if len(own) > 1:
-                    self.records.left_out[f"{self._name(file.parent)}/*"] = (
-                        "the rest of a run's folder"
+                self._claim(file.parent)
+
+    def _read_trackers(self) -> None:
+        for file in list(self.files):
+            metrics = file.parent / trackers.MLFLOW_METRICS
+            if file.name == trackers.MLFLOW_RECORD and metrics.is_dir():
+                with self._tolerating(file):
+                    trackers.read_mlflow_run(
+                        self.records, file.parent, [*paths.files_under(metrics)]
                     )
+                self._claim(file.parent)
+            elif file.suffix == trackers.WANDB:
+                with self._tolerating(file):
+                    trackers.read_wandb_run(self.records, file)
+                self._claim(file.parent if _WANDB_FOLDER.match(file.parent.name) else file)
+
+    def _claim(self, folder: epath.Path) -> None:
+        """Its run has been read, so nothing else in it is a log."""
+        own = {f for f in self.files if folder in (f, *f.parents)}
+        self.records.files += [str(f) for f in own if f.suffix != ".csv"]
+        self.files = [f for f in self.files if f not in own]
+        if len(own) > 1:
+            self.records.left_out[f"{self._name(folder)}/*"] = "the rest of a run's folder"
 
     def _parse(self, file: epath.Path) -> Any:
         """The document, or None for JSON Lines, which the table reader takes."""

@@ -29,7 +29,7 @@ def tidy(
                 [f"{records.source} has no usable series.", *records.warnings[:3], *unread[:3]]
             )
             + " Give a table, results of lm-evaluation-harness or lighteval, a trainer_state.json, "
-            "TensorBoard events, a run's folder, or text with --pattern."
+            "TensorBoard events, a run's folder, a trainer's output, or other text with --pattern."
         )
     rows = pd.concat(records.frames, ignore_index=True)
     rows = rows[np.isfinite(rows["step"])]
@@ -39,6 +39,7 @@ def tidy(
     stated = settings.of_runs(records, everything, rows["run"], until)
     identity.warn_of_alike_names(rows, records)
     rows = _in_time(timeline.straighten(rows, records), until, verdicts, records)
+    rows = timeline.zeros_as_nan(rows)
 
     finite = np.isfinite(rows["value"])
     metric_kinds.check_values(rows[finite], verdicts, records)

@@ -10,10 +10,13 @@ import pandas as pd
 
 from foretrain.io.errors import listing
 from foretrain.io.numbers import step_text
+from foretrain.logs import names
 from foretrain.logs.histories import SERIES
 from foretrain.logs.records import Order, Records
 
 _SHORTEST_STRETCH = 3  # On average, between the restarts of a table that is in order of time.
+DEAD_AFTER = 3  # Values. Fewer may be an accident.
+_NEARLY_ZERO = 0.01
 _NOISE = 0.1  # Two evaluations of one checkpoint differ by less than this share.
 
 
@@ -141,6 +144,23 @@ def _continue_stage(run: str, members: list[_Series], stage: int, records: Recor
     )
 
 
+def zeros_as_nan(rows: pd.DataFrame) -> pd.DataFrame:
+    """Hugging Face's Trainer logs a NaN loss as 0. One that rounds to 0 got there slowly."""
+    is_zero = rows["value"] == 0
+    tasks = list(filter(names.is_the_objective, rows.loc[is_zero, "task"].unique()))
+    if not tasks:
+        return rows
+    own = rows[rows["task"].isin(tasks)].sort_values("step", kind="stable")
+    series, is_zero = [own[key] for key in SERIES], own["value"] == 0
+    before = own["value"].mask(is_zero).groupby(series).ffill()
+    is_nan = is_zero & ~(before < _NEARLY_ZERO)
+    # One batch whose labels are all masked has a loss of 0 too.
+    stretch = is_nan.groupby([*series, (~is_nan).groupby(series).cumsum()]).transform("sum")
+    value = own["value"].mask(is_nan, np.inf).mask(is_zero & ~is_nan, before)
+    rows = rows.assign(value=value.combine_first(rows["value"]))
+    return rows.drop(own.index[is_nan & (stretch < DEAD_AFTER)])
+
+
 def find_divergence(rows: pd.DataFrame, is_loss: pd.Series) -> dict[str, float]:
     """The runs that end in NaN or infinity, each with the step at which that began."""
     finite = np.isfinite(rows["value"])
@@ -152,6 +172,7 @@ def find_divergence(rows: pd.DataFrame, is_loss: pd.Series) -> dict[str, float]:
     series = rows.groupby(SERIES).agg(
         good=("good", "max"), since=("bad", "min"), until=("bad", "max"), loss=("is_loss", "first")
     )
+    series["count"] = rows.groupby(SERIES)["bad"].count()
     diverged = {}
     for run, own in series.groupby("run"):
         # One benchmark's NaN among good values is a failed evaluation. So is a loss that is NaN
@@ -159,6 +180,9 @@ def find_divergence(rows: pd.DataFrame, is_loss: pd.Series) -> dict[str, float]:
         is_total = ~(own["good"].max() >= own["since"])
         broke = own["loss"] & own["good"].notna()
         is_final = ~(own.loc[own["loss"], "good"].max() > own["until"])
+        tasks = own.index.get_level_values("task")
+        trains = [names.is_the_objective(task) and not names.is_held_out(task) for task in tasks]
+        is_final |= (own["count"] >= DEAD_AFTER) & np.array(trains)
         since = own.loc[is_total | (broke & is_final), "since"].min()
         if not np.isnan(since):
             diverged[str(run)] = float(since)

@@ -24,7 +24,8 @@ Logs = Annotated[
     typer.Argument(
         metavar="LOG...",
         help="Tables, W&B exports, results of lm-evaluation-harness or lighteval, "
-        "trainer_state.json, TensorBoard events or downloads, run folders, or text with --pattern. "
+        "trainer_state.json, TensorBoard events or downloads, folders of runs, MLflow or W&B, the "
+        "output of Megatron, torchtitan, nanoGPT or llm.c, or other text with --pattern. "
         "The word sample is an invented sweep to try things on.",
     ),
 ]
@@ -165,6 +166,7 @@ def show(log: "Log", key: str, result: Any, out: str | None, as_json: bool) -> N
     if as_json:
         more = {"notes": notes} if notes else {}
         more |= {"leans_on": records_of(leans_on)} if len(leans_on) else {}
+        more |= {"too_early": result.too_early} if getattr(result, "too_early", None) else {}
         said = {"warnings": result.warnings, "read": log.reading.to_dict()}
         terminal.print_json({key: records_of(result.table)} | said | more)
     else:

@@ -58,6 +58,7 @@ def watch(
 
     import loss_curves
     from foretrain.logs import Log, read_log
+    from loss_curves.pulse import Pulse
 
     given: Options = {"schedule": schedule, "history": earlier, "loss_name": loss_name}
 
@@ -67,7 +68,8 @@ def watch(
             result.report(report, None if once or result.has_ended else seconds)
         return result
 
-    result, said = look(found), list[str]()
+    pulse = Pulse()
+    result, said = look(pulse.noted(found)), list[str]()
     if report:
         logs.wrote(report)
     while not (once or result.has_ended):
@@ -78,7 +80,7 @@ def watch(
         said = lines
         time.sleep(seconds)
         try:
-            result = look(read_log(log, **reading))
+            result = look(pulse.noted(read_log(log, **reading)))
         except InputError as error:  # A trainer may be halfway through writing it.
             terminal.warn(f"{error} Looking again in {seconds:g} s.")
     logs.show(result.log, "runs", result, None, as_json)

@@ -17,12 +17,14 @@ from foretrain.logs.records import MAX_ROWS
 from foretrain.logs.settings import RATE
 from loss_curves.schedules import descriptions
 from loss_curves.schedules.descriptions import COOLDOWN, Description
-from loss_curves.schedules.schedule import DECAYS, Schedule
+from loss_curves.schedules.recognition import recognised
+from loss_curves.schedules.schedule import Schedule
 
 ScheduleLike: TypeAlias = TableLike | None
 _EVERY_RUN = ""
 _SAME_RATE = 0.03  # Of the peak.
 _NEARLY = 0.97  # A table that gets this far along a run reaches its end.
+_OTHER_UNIT = 20  # A schedule so much shorter than its log counts something else.
 _WIDER = "The interval allows for others. Give --schedule"
 
 
@@ -63,6 +65,12 @@ class Planner:
         """For a run that has reached `now`, and is asked about as far as `end`."""
         table, own = self._table(run), _trainers(log, run)
         past = own or _logged(log, run, end)
+        stated = table.end if table else self.description and self.description.numbers.get("steps")
+        if stated and not now / _OTHER_UNIT < stated < end * _OTHER_UNIT**2:
+            raise InputError(
+                f"--schedule ends at {step_text(stated)}, and the log of {run} is at "
+                f"{step_text(now)}. Their units differ, as steps and tokens do. Give both in one."
+            )
         if self.description:
             return Plan(self._described(log, run, past, now, end))
         if table and table.end >= _NEARLY * end:
@@ -94,7 +102,10 @@ class Planner:
             return found
         if self.description and self.description.kind != COOLDOWN:
             kept = {k: v for k, v in self.description.numbers.items() if k != "steps"}
-            if all(value < end for value in kept.values()) and "decay_start" not in kept:
+            if (
+                all(value < end for value in kept.values())
+                and not {"decay_start", "decay_end"} & kept.keys()
+            ):
                 found = dataclasses.replace(self.description, numbers=kept).schedule(end)
         self.doubts[
             "The history has no schedule for {}, so the running one's is assumed. Add their rates "
@@ -143,8 +154,8 @@ class Planner:
         now, rate = so_far.end, float(so_far.rate[-1])
         if now >= _NEARLY * end:
             return Plan(so_far)
-        if found := _recognised(so_far, end):
-            self.notes[f"The rates of {{}} follow a {found[0]}, which is continued."] += [run]
+        if found := recognised(so_far, end):
+            self.notes[f"The rates of {{}} follow {found[0]}, which is continued."] += [run]
             return Plan(so_far.then(found[1], now))
         cooled, falling = (
             so_far.then(Schedule.shaped(end, 0, start, "linear", 0).with_peak(rate), now)
@@ -161,30 +172,6 @@ class Planner:
             f"The rates of {{}} follow no known schedule, so a linear fall is assumed. {_WIDER}."
         ] += [run]
         return Plan(falling, (held,))
-
-
-def _recognised(so_far: Schedule, end: float) -> tuple[str, Schedule] | None:
-    """The decay to `end` that the logged rates lie on, in words and as a schedule."""
-    top = int(np.flatnonzero(so_far.rate >= so_far.peak * (1 - 1e-6))[-1])
-    later = np.unique(np.linspace(top + 1, len(so_far.step) - 1, 200).astype(int))
-    if top + 3 >= len(so_far.step):
-        return None
-    step, rate = so_far.step[later], so_far.rate[later] / so_far.peak
-    fits = []
-    for name, decay in DECAYS.items():
-        # The decay began between two logged steps, or before the first.
-        for start in np.linspace(so_far.step[top - 1] * (top > 2), step[0], 81)[:-1]:
-            (final, fall), *_ = np.linalg.lstsq(
-                terms := np.column_stack([step**0, decay((step - start) / (end - start))]), rate
-            )
-            misfit = np.abs(terms @ [final, fall] - rate).max() / (1 - rate.min())
-            if final > -0.02 and 0.995 < final + fall < 1.2:
-                fits.append((misfit, name, start, max(final, 0), final + fall))
-    if not fits or min(fits)[0] > 0.01:
-        return None
-    _, name, start, final, peak = min(fits)
-    found = Schedule.shaped(end, 0, start, name, final / peak).with_peak(peak * so_far.peak)
-    return f"{name} decay to {final / peak:.0%} of the peak at step {step_text(end)}", found
 
 
 def _trainers(log: Log, run: str) -> Schedule | None:

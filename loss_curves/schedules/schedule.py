@@ -11,7 +11,10 @@ DECAYS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "linear": lambda u: 1 - u,
     "cosine": lambda u: (1 + np.cos(np.pi * u)) / 2,
     "sqrt": lambda u: 1 - np.sqrt(u),
+    "halving": lambda u: 2 * 0.5**u - 1,  # What Megatron's WSD calls exponential.
 }
+EXPONENTIAL, INVERSE_SQRT, POLYNOMIAL = "exponential", "inverse_sqrt", "polynomial"
+SHAPES = (*DECAYS, EXPONENTIAL, INVERSE_SQRT, POLYNOMIAL)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,12 +27,28 @@ class Schedule:
 
     @classmethod
     def shaped(
-        cls, end: float, warmup: float, decay_start: float, decay: str, final: float
+        cls,
+        end: float,
+        warmup: float,
+        decay_start: float,
+        decay: str,
+        final: float,
+        power: float = 1.0,
+        timescale: float | None = None,
     ) -> "Schedule":
-        """With a peak of 1."""
+        """With a peak of 1. An inverse square root stops at `final`, and others end there."""
         u, start = np.linspace(0, 1, 101), max(decay_start, warmup)
+        if decay == INVERSE_SQRT:
+            scale = max(timescale or start, 1e-9 * end)
+            u = np.expm1(u * np.log1p((end - start) / scale)) * scale / max(end - start, 1e-300)
+            falling = np.maximum((1 + u * (end - start) / scale) ** -0.5, final)
+        elif decay == EXPONENTIAL:
+            falling = final**u
+        else:
+            left = (1 - u) ** power if decay == POLYNOMIAL else DECAYS[decay](u)
+            falling = final + (1 - final) * left
         step = np.concatenate([[0, warmup], start + u * (end - start)])
-        rate = np.concatenate([[0, 1], final + (1 - final) * DECAYS[decay](u)])
+        rate = np.concatenate([[0, 1], falling])
         return cls(step, rate, has_unit=False)
 
     @classmethod

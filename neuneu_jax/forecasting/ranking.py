@@ -17,7 +17,9 @@ from foretrain.logs import Log, LogLike
 from foretrain.logs.formats.tabular import read_targets
 from foretrain.logs.histories import SERIES, Histories
 from foretrain.logs.reading import read_with_history
+from loss_curves import health
 from loss_curves.forecasts import forecast_wanted, is_short
+from loss_curves.health import Health
 from loss_curves.reading import Losses
 from loss_curves.schedules.plans import Planner, ScheduleLike
 from loss_curves.targets import finite_steps, require_ends, whole_if_possible
@@ -38,7 +40,8 @@ _ROUNDING = 0.002  # Of a logged score.
 
 @dataclasses.dataclass(frozen=True)
 class Ranking:
-    # run, step, latest, forecast, low, high (an 80% band), probability, verdict; the best first.
+    # run, step, latest, forecast, low, high (an 80% band), probability, verdict, health.
+    # The best is first. An unhealthy run has no probability, and takes none from the others.
     # Ranked on the loss, it also has backtest_error.
     table: pd.DataFrame
     criterion: str  # What the runs were compared on, in words.
@@ -88,7 +91,9 @@ def rank(
     planner, found = Planner.of(schedule), Losses.of(log, loss_name) if on == "loss" else None
     if found and found.series.keys() <= found.diverged.keys():  # Then one is still the best.
         found = dataclasses.replace(found, diverged=log.diverged)
-    diverged = list(found.diverged if found else log.diverged)
+    examined = found.health if found else health.behind_scores(log)
+    risen = [run for run, each in examined.items() if each.state == health.DIVERGED and not found]
+    diverged = list(found.diverged if found else dict.fromkeys([*log.diverged, *risen]))
     log = _without_diverged(log, diverged)
     rows = log.validation_loss(found.name) if found else _shared_tasks(log)
     runs = pd.Index(rows["run"].unique(), name="run")
@@ -109,13 +114,21 @@ def rank(
         terms = [f"1 - {t}" if t in log.error_rates else t for t in rows["task"].unique()]
         criterion = terms[0] if len(terms) == 1 else f"the mean of {listing(terms)}"
         merit = table["forecast"]
-    if absent := sorted({*log.scores["run"], *log.all_losses["run"]} - set(runs)):
+        warnings += health.sentences(examined)
+    if not found and (absent := sorted({*log.scores["run"], *log.all_losses["run"]} - set(runs))):
         warnings.append(f"Not ranked, for lack of {criterion}: {listing(absent)}.")
 
-    judged, places = table.pop("judged").to_numpy(bool), min(best, len(runs))
-    scales = (table["high"] - table["low"]).to_numpy() / 2 / intervals.half_width(0.8)
-    table["probability"] = probability_of_being_best(merit.to_numpy(), scales, correlations, places)
-    table["verdict"] = verdicts(table["probability"].to_numpy(), judged, chance, places)
+    states = pd.Series({run: each.state for run, each in examined.items()}, ends.index, object)
+    states = states.fillna(health.HEALTHY)
+    sound = (states == health.HEALTHY).to_numpy() | _share_their_steps(examined, states)
+    judged = table.pop("judged").to_numpy(bool)
+    table["probability"], table["verdict"], table["health"] = np.nan, UNDECIDED, states
+    if places := min(best, sound.sum()):
+        scales = (table["high"] - table["low"]).to_numpy() / 2 / intervals.half_width(0.8)
+        among = correlations[np.ix_(sound, sound)] if correlations.ndim else correlations
+        chances = probability_of_being_best(merit.to_numpy()[sound], scales[sound], among, places)
+        table.loc[sound, "probability"] = chances
+        table.loc[sound, "verdict"] = verdicts(chances, judged[sound], chance, places)
     table.insert(0, "step", whole_if_possible(ends))
     order = np.lexsort((-merit, -table["probability"]))
     table = table.iloc[order].reset_index()
@@ -123,11 +136,20 @@ def rank(
         steps = [end if end is not None else stated.get(run, np.nan) for run in diverged]
         stopped = pd.DataFrame(
             {"run": diverged, "step": steps, "probability": 0.0, "verdict": STOP}
-        )
+        ).assign(health=health.DIVERGED)
         table = pd.concat([table, stopped], ignore_index=True)
         table["step"] = whole_if_possible(table["step"])
         warnings.append(f"Diverged, to NaN or far above the best loss so far: {listing(diverged)}.")
     return Ranking(table, criterion, warnings)
+
+
+def _share_their_steps(examined: dict[str, Health], states: pd.Series) -> np.ndarray:
+    """A step in every run at once is a change of the recipe, and the runs still compare."""
+    is_stepped = (states == health.STEPPED).to_numpy()
+    if (states == health.HEALTHY).any() or is_stepped.sum() < 2:
+        return np.zeros(len(states), bool)
+    at, size = np.array([examined[run].steps[-1] for run in states.index[is_stepped]]).T
+    return is_stepped & (np.ptp(at) <= 0.05 * at.max() and np.ptp(size) <= np.abs(size).min())
 
 
 def _without_diverged(log: Log, diverged: list[str]) -> Log:
@@ -263,14 +285,16 @@ def _loss_outcomes(
     running = _running(ends.index, step, ends)
     columns = {"latest": latest, "forecast": latest, "low": latest, "high": latest}
     table = pd.DataFrame(columns | {"backtest_error": np.nan, "judged": True}, ends.index)
-    correlations, warnings = np.eye(len(ends)), list(log.warnings)
+    correlations, warnings = np.eye(len(ends)), [*log.warnings, *losses.warnings]
     if running.any():
         wanted = ends[running].rename("step").reset_index()
         found = forecast_wanted(log, losses, wanted, planner, history)
         curves = list(found.curves.running.values())
         table.loc[running, ["forecast", "low", "high"]] = found.table[["q50", "q10", "q90"]].values
         table.loc[running, "backtest_error"] = list(found.backtest_errors.values())
-        table.loc[running, "judged"] = [not is_short(curve) for curve in curves]
+        table.loc[running, "judged"] = [
+            not (is_short(c) or c.run in found.too_early) for c in curves
+        ]
         correlations[np.ix_(running, running)] = found.correlations()
         warnings = found.warnings
     return table, correlations, warnings

@@ -199,12 +199,19 @@ def read_delimited(
     return cells
 
 
-def _flatten(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in record.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:  # In a frame, a NaN that was logged would look like a key that is missing.
             yield prefix + key, "NaN" if isinstance(value, float) and math.isnan(value) else value
+
+
+def is_json_lines(text: IO[str]) -> bool:
+    """Trainers write them as log.txt, too."""
+    start = text.read(1024)
+    text.seek(0)
+    return re.match(r'\s*\{\s*"', start) is not None
 
 
 def read_json_lines(text: IO[str], source: str, max_rows: int | None) -> Cells:
@@ -221,7 +228,7 @@ def read_json_lines(text: IO[str], source: str, max_rows: int | None) -> Cells:
             record = item if is_array else json.loads(item)
             if not isinstance(record, dict):
                 raise InputError(f"{source}, row {number} is not an object. Write one {{…}} a row.")
-            records[number] = dict(_flatten(record))
+            records[number] = dict(flatten(record))
             if is_array or "\\ud" in item.lower():  # JSON can spell half of a character.
                 json.dumps(record, ensure_ascii=False).encode()
             check_size(source, len(records), max_rows)

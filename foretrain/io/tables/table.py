@@ -180,7 +180,8 @@ def read_table(
 
     Args:
       source: A DataFrame, or a file whose suffix gives its format. Other suffixes than .parquet,
-        .jsonl, .json and .xlsx are text, separated by commas, semicolons, tabs or bars.
+        .jsonl, .json and .xlsx are JSON Lines, or text separated by commas, semicolons, tabs or
+        bars.
       expect: Likely column names. They help to find the header and the sheet.
       max_rows: A longer table is refused, without reading the rest.
       sheet: Which sheet of a workbook to read.
@@ -239,7 +240,7 @@ def _read_file(
                     return Cells(formats.read_parquet(file, name, max_rows))
                 return formats.read_workbook(file, name, expected, max_rows, sheet)
         with open_text(name, encoding) as text:
-            if suffix in (".jsonl", ".ndjson", ".json"):
+            if suffix in (".jsonl", ".ndjson", ".json") or formats.is_json_lines(text):
                 return formats.read_json_lines(text, name, max_rows)
             return formats.read_delimited(text, name, expected, max_rows)
     except InputError:

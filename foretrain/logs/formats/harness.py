@@ -54,7 +54,7 @@ def parse_evaluation(document: Mapping[str, Any], path: str, name: str, root: st
     model = str(next(filter(None, (*given, *named)), ""))
     revision = str(arguments.get("revision") or settings.get("revision") or "")
 
-    step = _number(arguments.get("iteration"))
+    step = _number(arguments.get("iteration", arguments.get("ckpt_step")))
     for text in (revision, model, name, path):
         if step is None and (found := _STEP.findall(text)):
             step = float(found[-1][0]) * (1000 if found[-1][1] else 1)

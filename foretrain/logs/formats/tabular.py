@@ -33,8 +33,11 @@ class ForecastTableError(InputError):
     """A table that `forecast` or `rank` wrote, which is no log."""
 
 
-def read_tabular(records: Records, source: TableLike, run: str) -> None:
-    """`run` is the file's name, and names the run of a table that has no column for it."""
+def read_tabular(records: Records, source: TableLike, run: str, origin: str = "") -> None:
+    """`run` is the file's name, and names the run of a table that has no column for it.
+
+    `origin` tells the table from others that have the same `run`.
+    """
     options = records.options
     expect = (*columns.EXPECTED, options.step_column or "step")
     table = read_table(source, expect=expect, max_rows=MAX_ROWS, encoding=options.encoding)
@@ -58,7 +61,7 @@ def read_tabular(records: Records, source: TableLike, run: str) -> None:
     records.left_out |= {name + place: reason for name, reason in table.left_out}
     records.notes += [f"{run}: {note}" if place else note for note in table.notes]
     if len(table):
-        _TableReader(records, table, run, step, unit).read()
+        _TableReader(records, table, run, step, unit).read(origin or run)
 
 
 def read_targets(source: TableLike, keys: tuple[str, ...]) -> pd.DataFrame:
@@ -104,12 +107,12 @@ class _TableReader:
 
     def __init__(self, records: Records, table: Table, name: str, step: str, unit: float) -> None:
         self.records, self.name, self.step_column = records, name, step
-        self.run_column = first_of(
-            table, tuple(c for c in RUN if column_key(c) != column_key(step))
-        )
+        of_names = columns.column_of_names(table)
+        taken = (column_key(step), column_key(of_names))
+        self.run_column = first_of(table, tuple(c for c in RUN if column_key(c) not in taken))
         self.task_column, self.metric_column = (
             column if column and not columns.is_measured(table, column) else None
-            for column in (first_of(table, TASK), first_of(table, METRIC))
+            for column in (first_of(table, TASK), first_of(table, METRIC) or of_names)
         )
         self.score_column = None
         if self.task_column or self.metric_column:
@@ -155,7 +158,8 @@ class _TableReader:
     def _text(self, column: str | None, default: str) -> np.ndarray:
         return self.table.text(column) if column else np.full(len(self.table), default, object)
 
-    def read(self) -> None:
+    def read(self, origin: str) -> None:
+        self.origin = origin
         self.tasks, self.basis = self._tasks()
         count = self._series_numbers().max() + 1
         check_series_count(self.table.source, count * (1 if self.score_column else len(self.spare)))
@@ -173,7 +177,7 @@ class _TableReader:
         return labels.groupby(SERIES, sort=False).ngroup().to_numpy()
 
     def _places(self) -> pd.DataFrame:
-        origin = self.records.origins.get(self.name, -1)
+        origin = self.records.origins.get(self.origin, -1)
         return pd.DataFrame(
             {"origin": origin, "family": self.family, "run": self.runs, "step": self.steps}
         )
@@ -252,7 +256,7 @@ class _TableReader:
             self.tasks,
             self.steps,
             value,
-            origin=self.name,
+            origin=self.origin,
             basis=self.basis,
             order=self.order,
             family=self.family,
@@ -344,7 +348,7 @@ class _TableReader:
             self._warn_of_blank_ends(filled)
         self.records.add(
             *(rows[name] for name in ("run", "task", "step", "value")),
-            origin=self.name,
+            origin=self.origin,
             basis=rows["basis"],
             order=self.order,
             moment=np.nan if self.task_column or self.metric_column else rows["at"].astype(float),

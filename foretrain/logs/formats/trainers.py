@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from foretrain.io import InputError, paths
 from foretrain.logs.records import Basis, Order, Records, as_logged, number_in
 
 TRAINER_STATE, OUR_METRICS, OUR_RECORD = "trainer_state.json", "metrics.jsonl", "run.json"
+LIGHTNING_METRICS = "metrics.csv"
 MEAN_LOSSES = "avg_losses_by_step.npy"
 _SPLITS = ("train", "validation", "val", "eval", "test")
 
@@ -67,21 +68,24 @@ def _add_entries(records: Records, entries: Iterable[Any], run: str) -> None:
         for name, logged in entry.items()
         if name != "step" and (value := number_in(logged)) is not None
     ]
-    _add_in_order(records, run, rows)
+    add_in_order(records, run, rows)
 
 
-def _add_in_order(records: Records, run: str, rows: list[tuple[str, float, float, float]]) -> None:
+def add_in_order(
+    records: Records, run: str, rows: Sequence[tuple[str, float, float, float]], origin: str = ""
+) -> None:
     """Each row is a name, a step, a value and a moment."""
     if rows:
         tags, steps, values, moments = map(list, zip(*rows, strict=True))
-        records.add(
-            run, tags, steps, as_logged(values), origin=run, order=Order.TIME, moment=moments
-        )
+        when: Any = {"order": Order.TIME, "moment": np.array(moments, float)}
+        records.add(run, tags, steps, as_logged(values), origin=origin or run, **when)
 
 
 def owner_of_events(file: epath.Path) -> epath.Path:
     """The run's folder. Keras keeps a run's events in two inside it, train and validation."""
-    return file.parent.parent if file.parent.name in _SPLITS else file.parent
+    # Ultralytics calls a run's own folder train, and keeps its table there too.
+    is_split = file.parent.name in _SPLITS and not paths.matching(file.parent, "*.csv")
+    return file.parent.parent if is_split else file.parent
 
 
 def read_events(records: Records, files: Iterable[epath.Path], run: str) -> None:
@@ -89,20 +93,21 @@ def read_events(records: Records, files: Iterable[epath.Path], run: str) -> None
     from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
     from tensorboard.util.tensor_util import make_ndarray
 
+    splits = {file: file.parent.name * (owner_of_events(file) != file.parent) for file in files}
+
     def name(file: epath.Path, tag: str) -> str:
-        split = file.parent.name
-        return f"{split}/{tag}" if split in _SPLITS and split not in tag else tag
+        return tag if splits[file] in tag else f"{splits[file]}/{tag}"
 
     rows = [
         (name(file, value.tag), event.step, float(array.item()), event.wall_time)
-        for file in files
+        for file in splits
         for event in EventFileLoader(str(file)).Load()
         for value in event.summary.value
         if (array := make_ndarray(value.tensor)).size == 1 and array.dtype.kind in "fiu"
     ]
     if not rows:
         raise InputError(f"The event files of {run} hold no scalars. Check that they are whole.")
-    _add_in_order(records, run, sorted(rows, key=lambda row: row[-1]))
+    add_in_order(records, run, sorted(rows, key=lambda row: row[-1]))
 
 
 def read_array(path: epath.Path) -> Any:
