@@ -2,9 +2,10 @@
 
     python benchmarks/derive_curve_constants.py
 
-The law's six constants minimise the forecast error, every set weighing the same. The errors'
-constants then maximise the likelihood of the errors that each source has when the law was fitted
-without it. Sources are not labelled in that, so that the distances learn to tell them apart.
+The law's six constants minimise the forecast error, every set of ten runs or more weighing the
+same. The rest come from the errors that each source has when the law was fitted without it. The
+band's two sizes make it hold 80% of them, and the others maximise their likelihood. Sources are not
+labelled in that, so that the distances learn to tell them apart.
 It writes the constants from all sources to loss_curves/data/constants.json, and the others beside
 itself.
 """
@@ -18,36 +19,41 @@ import numpy as np
 from real_curves import SOURCES, read_set
 from scipy import optimize, special
 
+import foretrain
+from fitting.stats.intervals import NORMAL_80
 from loss_curves import constants as shipped
 from loss_curves import errors as error_model
-from loss_curves import smoothing
 from loss_curves.constants import Constants
-from loss_curves.law import Curve, extrapolate
-from loss_curves.schedules.schedule import Schedule
+from loss_curves.law import extrapolate
+from loss_curves.reading import Losses, read_curves
+from loss_curves.schedules.plans import Planner
 
 STORED = Path(__file__).with_name("curve_constants.json")
 SEEN = (0.1, 0.2, 0.33, 0.55)
+GROSS = 2.5  # Deviations.
 MOST_RUNS = 30  # Of a set.
-UNUSED = "olmo2"  # Three runs, far larger than the rest, on which nothing is chosen.
+# Three runs, far larger than the rest, on which nothing is chosen, and one that gets no band.
+UNUSED = ("olmo2", "hf_finetune")
+FEWEST_RUNS = 10  # A smaller set weighs less.
 # Round starting values, so that a fold does not start from what all the sources gave.
 LAW = {"excess": 0.08, "rate_power": 0.7, "exponent": 0.5, "misfit": 1e-3, "early_misfit": 0.01}
 LAW |= {"lag": 0.005}
-ERRORS = {"gain_error": 0.25, "trend_error": 0.1, "least_error": 1e-3, "similar_length": 4.0}
+SIZES = {"gain_error": 0.25, "trend_error": 0.1}
+ERRORS = {"least_error": 1e-3, "similar_length": 4.0}
 ERRORS |= {"similar_share": 0.7, "twin_share": 0.8, "shape_length": 0.3, "peak_length": 1.0}
 ERRORS |= {"steps_length": 1.0, "warmup_length": 1.0, "level_length": 0.1}
 ERRORS |= {"slope_length": 0.3}
-START = Constants(**LAW, **ERRORS)
+START = Constants(**LAW, **SIZES, **ERRORS)
 
 
 def curves_of(name):
-    losses, rates, runs = read_set(name)
-    curves = []
-    for run, rows in losses.groupby("run"):
-        step, log_loss = rows["step"].to_numpy(float), np.log(rows["loss"].to_numpy())
-        if smoothing.divergence(step, log_loss) is None and log_loss[-1] < log_loss[0]:
-            schedule = Schedule(*rates.loc[rates["run"] == run, ["step", "lr"]].to_numpy().T)
-            kept = ~smoothing.spikes(step, log_loss)
-            curves.append(Curve(run, step[kept], log_loss[kept], schedule, runs.peak_lr[run]))
+    """As a forecast reads them. A run with no logged rates gets the schedule that is assumed."""
+    losses, rates, _ = read_set(name)
+    log, planner = foretrain.read_log(losses), Planner.of(rates if len(rates) else None)
+    found = Losses.of(log, None)
+    ends = {run: step[-1] for run, (step, _) in found.series.items() if run not in found.diverged}
+    curves = list(read_curves(log, found, ends, planner, None).running.values())
+    curves = [curve for curve in curves if curve.log_loss[-1] < curve.log_loss[0]]
     return [curves[k] for k in np.random.default_rng(0).permutation(len(curves))[:MOST_RUNS]]
 
 
@@ -57,7 +63,8 @@ def stages(seen):
 
 def usable(curves, seen):
     def values(curve):
-        return np.sum((curve.step >= curve.schedule.warmup) & (curve.step <= seen * curve.step[-1]))
+        is_seen = curve.step <= seen * curve.step[-1]
+        return np.sum((curve.step >= curve.schedule.warmup) & is_seen)
 
     return [curve for curve in curves if values(curve) >= 3]
 
@@ -79,7 +86,8 @@ def fit_law(sets):
         for curve in usable(curves, seen)
     ]
     truth = np.array([np.interp(steps, c.step, c.log_loss) for _, steps, c, _ in cases])
-    weights = np.array([[1 / count / len(sets)] for *_, count in cases])
+    weights = np.array([[1 / max(count, FEWEST_RUNS) / len(sets)] for *_, count in cases])
+    weights /= [[cut.strangeness] for cut, *_ in cases]
 
     def residuals(logs):
         constants = moved(START, LAW, logs)
@@ -94,14 +102,36 @@ def fit_law(sets):
 
 def fit_errors(law, sets, laws):
     """`laws` has, for each of `sets`, constants that were fitted without its source."""
-    slices = []
+    slices, weights = [], []
     for seen in SEEN:
         parts = [
             error_model.backtests(usable(curves, seen), seen, stages(seen), constants)
             for curves, constants in zip(sets, laws, strict=True)
+            if usable(curves, seen)
         ]
         inputs = {name: np.hstack([p[0][name] for p in parts]) for name in parts[0][0]}
         slices.append((inputs, np.hstack([p[1] for p in parts])))
+        counts = [errors.shape[1] for _, errors in parts]
+        # A strange run's band is wider by a factor of its own.
+        cuts = [c.until(seen * c.step[-1]) for curves in sets for c in usable(curves, seen)]
+        strange = np.array([cut.strangeness for cut in cuts])
+        weights.append(np.repeat(1 / np.maximum(counts, FEWEST_RUNS), counts) / strange)
+
+    def deviations(inputs, constants):
+        return np.sqrt(error_model.variance_of(inputs, constants))
+
+    def pinball(logs):
+        """Of the 80% quantile of the errors' size. Wide bands count no more than narrow ones."""
+        total = 0
+        for (inputs, errors), weight in zip(slices, weights, strict=True):
+            over = np.abs(errors) - NORMAL_80 * deviations(inputs, moved(law, SIZES, logs))
+            total += np.sum(weight * over * (0.8 - (over < 0)) / deviations(inputs, START))
+        return total
+
+    law = moved(law, SIZES, optimize.minimize(pinball, [0.1, 0.1], method="Powell").x)
+    # A few gross misses must not decide how runs share their errors.
+    limits = [GROSS * deviations(inputs, law) for inputs, _ in slices]
+    slices = [(at, e.clip(-most, most)) for (at, e), most in zip(slices, limits, strict=True)]
 
     def cost(logs):
         constants = moved(law, ERRORS, logs)
@@ -117,10 +147,10 @@ def fit_errors(law, sets, laws):
 
 def main():
     argparse.ArgumentParser(description=__doc__).parse_args()
-    sets = {name: curves_of(name) for name in SOURCES if name != UNUSED}
+    sets = {name: curves_of(name) for name in SOURCES if name not in UNUSED}
     laws = {
         out: fit_law([curves for name, curves in sets.items() if SOURCES[name] != out])
-        for out in ("none", *dict.fromkeys(SOURCES.values()))
+        for out in ("none", *dict.fromkeys(map(SOURCES.get, sets)))
     }
     folds = {}
     for out, law in laws.items():

@@ -95,15 +95,15 @@ def outcomes(rows, fault, at, schedule, random):
             "rival stopped": other.verdict == "stop",
             "diverged": look.verdict == "diverged",
             "noticed": look.health != "healthy",
+            "at": str(at) + " of " + str(len(rows)),
         }
 
 
 def looks_at(rows, name):
     cuts = rows["step"].iloc[-1] * np.arange(2, 21) / 20
-    states = []
-    for cut in cuts[cuts >= rows["step"].iloc[0]]:
-        seen = rows[rows["step"] <= cut].dropna(axis=1)
-        states.append(Losses.of(foretrain.read_log(seen), None).state_of("run"))
+    seen = [rows[rows["step"] <= cut].assign(run=f"to {cut}") for cut in cuts]
+    losses = Losses.of(foretrain.read_log(pd.concat(seen).dropna(axis=1)), None)
+    states = list(map(losses.state_of, losses.series))
     return {"name": name, "diverged": "diverged" in states} | {
         "noticed": np.mean([state != "healthy" for state in states])
     }
@@ -122,15 +122,19 @@ def main():
             schedule = rates.loc[rates["run"] == run, ["step", "lr"]]
             rows["lr"] = np.interp(rows["step"], *schedule.T.values) if len(schedule) else np.nan
             found += [
-                looks_at(rows, "healthy") | {"run": run},
-                looks_at(with_spikes(rows, random), "healthy, with spikes and dips") | {"run": run},
+                looks_at(rows, "healthy") | {"run": run, "set": name},
+                looks_at(with_spikes(rows, random), "healthy, with spikes and dips")
+                | {"run": run, "set": name},
             ]
             for fault in (*DEADLY, "step up", "step down", "rescaled") * (number < options.runs):
                 at = max(int(random.uniform(0.15, 0.95) * len(rows)), 3)
                 given = schedule if len(schedule) else None
-                found += [row | {"run": run} for row in outcomes(rows, fault, at, given, random)]
+                found += [
+                    row | {"run": run, "set": name}
+                    for row in outcomes(rows, fault, at, given, random)
+                ]
     pd.DataFrame(found).to_pickle("/tmp/found.pkl")  # DEBUG
-    cases = pd.DataFrame(found).drop(columns="run").groupby("name", sort=False)
+    cases = pd.DataFrame(found).drop(columns=["run", "set", "at"]).groupby("name", sort=False)
     table = cases.mean().assign(cases=cases.size()).sort_index().reset_index()
     if options.json:
         terminal.print_json({"cases": json.loads(table.to_json(orient="records"))})

@@ -7,7 +7,7 @@ smaller ones as history. In the sweep, each run gets the sweep's shorter runs. N
 its re-runs or branches. The unlike history is another source. The Multi-Power Law is fitted as its
 authors do, to three whole runs of the target's own size, so it is no forecast. LC-PFN and the
 released forecaster take scores, so they get 1 - loss / first loss. In the JSON, `speedup` is the
-last value's error over ours.
+last value's error over ours. A run that is too early to tell has no band, and its error is left out.
 """
 
 import json
@@ -17,21 +17,22 @@ import pandas as pd
 from curve_baselines import multi_power_law, through_scores
 from derive_curve_constants import STORED
 from measuring import option_parser
-from real_curves import SOURCES, read_set
+from real_curves import NOT_CAUSAL, SOURCES, read_set
 
 import neuneu_jax
 from foretrain.io import terminal
 from loss_curves import constants, smoothing
 
+FROM_ALL = constants.SHIPPED
 SWEEP = "epfl_124m"
 PARTIAL = ("history", "batches and history", "unlike history", "Multi-Power Law")  # Of some runs.
-UNLIKE = {"multipower": "epfl_ladder_slimpajama", "epfl": "multipower"}
-UNLIKE |= {"olmo": "epfl_ladder_slimpajama", "gemstones": "multipower"}
+UNLIKE = {"multipower": "epfl_ladder_slimpajama", "olmo": "epfl_ladder_slimpajama"}
 
 
 def hold_out(name):
     """From now on, forecasts use the constants that were derived without this set's source."""
-    constants.SHIPPED = constants.Constants(**json.loads(STORED.read_text())[SOURCES[name]])
+    fold = json.loads(STORED.read_text()).get(SOURCES[name])
+    constants.SHIPPED = constants.Constants(**fold) if fold else FROM_ALL
 
 
 def final_level(rows):
@@ -55,7 +56,7 @@ def histories(name, runs):
             earlier = runs.index[(runs["total_steps"] < length) & (runs["group"] != group)]
             if len(earlier):
                 yield own.index, earlier
-    elif name != "olmo2":
+    elif name != "olmo2" and runs["params"].notna().all():
         is_largest = runs["params"] > 0.8 * runs["params"].max()
         yield runs.index[is_largest], runs.index[~is_largest]
 
@@ -70,10 +71,11 @@ def forecasts(name, seen, ours_only):
         found = neuneu_jax.forecast_loss(
             log.loc[early.index[early["run"].isin(targets)]],
             at=runs.loc[targets, "last_step"].rename("step").reset_index(),
-            schedule=schedule,
+            schedule=schedule if schedule is not None and len(schedule) else None,
             history=history,
         )
-        return found.table.set_index("run")
+        table = found.table.set_index("run")
+        return table.assign(has_band=~table.index.isin(found.too_early))
 
     found = {"no history": ours(runs.index), "no schedule": ours(runs.index, None)}
     if pairs := list(histories(name, runs)):
@@ -84,21 +86,26 @@ def forecasts(name, seen, ours_only):
             )
     others, their_rates, _ = (
         table.assign(run="other " + table["run"]) if "run" in table else table
-        for table in healthy(UNLIKE[SOURCES[name]])
+        for table in healthy(UNLIKE.get(SOURCES[name], "multipower"))
     )
     targets = found.get("history", runs).index
     found["unlike history"] = ours(targets, pd.concat([rates, their_rates]), others)
     found["last value"] = early.groupby("run")["loss"].last().to_frame("q50")
     if not ours_only:
-        found["Multi-Power Law"] = multi_power_law(losses, rates, runs)
+        if runs["params"].notna().all():
+            found["Multi-Power Law"] = multi_power_law(losses, rates, runs)
         for method, model in (("LC-PFN", "lcpfn"), ("released", "neuneu-small")):
             found[method] = through_scores(early, runs["last_step"], model)
     return found, runs
 
 
 def scores(found, runs, is_sweep):
+    row = {"runs": len(found)}
+    if "has_band" in found:
+        row["with_a_band"] = found["has_band"].mean()
+        found = found[found["has_band"].astype(bool)]
     runs = runs.loc[found.index]
-    row = {"runs": len(runs), "error": (found["q50"] / runs["final"] - 1).abs().median()}
+    row["error"] = (found["q50"] / runs["final"] - 1).abs().median()
     if "q10" in found:
         row["coverage"] = runs["final"].between(found["q10"], found["q90"]).mean()
     truth, said, length, size = (
@@ -139,20 +146,21 @@ def main():
         if "history" in found:
             subsets["longer" if name == SWEEP else "largest"] = found["history"].index
         for subset, chosen in subsets.items():
-            for title in (name, "every set")[: 1 if subset == "longer" else 2]:
+            pools = ["every set", *["causal language models"] * (name not in NOT_CAUSAL)]
+            for title in [name, *pools * (subset != "longer")]:
                 groups.setdefault(f"{title}, {subset}", {})[name] = found, runs, chosen
     cases = [case_of(title, parts) for title, parts in sorted(groups.items())]
     if options.json:
-        terminal.print_json({"cases": cases})
+        terminal.print_json({"cases": json.loads(pd.Series(cases).to_json(orient="values"))})
         return
-    formats = {"runs": "d", "error": ".2%", "coverage": ".0%", "order": ".0%"}
+    formats = {"runs": "d", "with_a_band": ".0%", "error": ".2%", "coverage": ".0%", "order": ".0%"}
     terminal.print_table(
-        ["runs of", "method", "runs", "median error", "in the 80% band", "pairs in order"],
+        ["runs of", "method", "runs", "with a band", "median error", "in it", "pairs in order"],
         [
             [
                 case["name"],
                 method,
-                *(format(row[k], f) if k in row else "" for k, f in formats.items()),
+                *(format(row[k], f) if pd.notna(row.get(k)) else "" for k, f in formats.items()),
             ]
             for case in cases
             for method, row in case.items()

@@ -62,11 +62,13 @@ def published_schedules(name, losses):
 
 def in_the_wild(file):
     """Their rates are those that were logged, if any were."""
-    losses = pd.read_csv(file).assign(params=np.nan)
+    losses = pd.read_csv(file)
+    if file.stem in EPOCHS:  # As its Trainer state had them.
+        losses["epoch"] = EPOCHS[file.stem] * losses["step"] / losses["step"].max()
     runs = losses.groupby("run").agg(total_steps=("step", "max"), peak_lr=("lr", "max"))
     runs = runs.assign(params=np.nan, batch=np.nan, group=runs.index)
     schedules = losses[["run", "step", "lr"]].dropna()
-    return losses.query("step > 0")[["run", "params", "step", "loss"]], schedules, runs
+    return losses.query("step > 0").drop(columns="lr"), schedules, runs
 
 
 def read_set(name):

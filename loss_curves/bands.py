@@ -15,7 +15,7 @@ _OTHER_PEAKS = (0.5, 2)  # Times the usual one, for a run whose peak rate is not
 _PAST_WARMUP = 1.25  # Times its steps.
 _FLAT, _FLAT_SINCE = 0.015, 0.25  # A fall in log loss since that share of the steps.
 _FEW_EPOCHS = 8  # After so many, the fall from one epoch to the next is part of the curve.
-_WIDEST = 0.12  # Of a deviation that still says something.
+_WIDEST = 0.08  # Of a deviation that still says something.
 # A loss that cannot be forecast may fall as this power of the steps, but not beyond that logarithm.
 _STEEPEST, _DEEPEST = 1.3, 2.5
 

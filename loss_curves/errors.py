@@ -9,12 +9,13 @@ makes correct the running one, as far as the two are similar. Arrays have a lead
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fitting.stats import gaussian_process as gp
 from fitting.stats.arrays import Floats, Inputs
+from fitting.stats.intervals import NORMAL_80
 from loss_curves.constants import Constants
 from loss_curves.law import Curve, Extrapolation, extrapolate
 from loss_curves.smoothing import level_at
@@ -31,6 +32,7 @@ _MOST_SCATTER = 0.005  # Beyond it a loss is a batch's, and its level is what is
 # How many errors the constants count for, when a family's own show larger ones.
 _PRIOR_ERRORS = 4
 _SIZE_TREND = 0.4  # The errors' slope in size that is to be expected, over the errors themselves.
+_SHORTEST_BACKTEST = 0.4  # In log steps.
 _MEDIAN_SQUARE = 0.455  # Of a normal deviate.
 
 
@@ -66,7 +68,7 @@ def inputs_of(curves: Sequence[Curve], fits: Sequence[Extrapolation]) -> Inputs:
             "slope": np.log(fit.slope + 0.005),
             "level": fit.level,
             **{f"shape_{index}": share for index, share in enumerate(shape)},
-            "gain": fit.gain,
+            "gain": fit.gain * curve.strangeness,
             "trend": fit.trend,
             "scatter": fit.variance + min(curve.bins.scatter, _MOST_SCATTER) ** 2,
         }
@@ -103,9 +105,9 @@ def noise_variance(at: Inputs, constants: Constants) -> Floats:
     return at["scatter"] + constants.least_error**2
 
 
-def _variance(at: Inputs, constants: Constants) -> Floats:
-    """(steps,): of one run's error, with no history."""
-    return (gp.prior_variance(kernel(constants), at) + noise_variance(at, constants))[:, 0]
+def variance_of(at: Inputs, constants: Constants) -> Floats:
+    """(steps, runs): of the errors, with no history."""
+    return gp.prior_variance(kernel(constants), at) + noise_variance(at, constants)
 
 
 def process_of(
@@ -154,9 +156,9 @@ def outlook(curve: Curve, steps: Floats, history: History, constants: Constants)
     # Together, since the law's grid follows the farthest step.
     whole = extrapolate(curve, np.r_[stages * end, steps], constants)
     staged, fit = whole.at(slice(_STAGES)), whole.at(slice(_STAGES, None))
-    log_loss, variance = fit.log_loss, _variance(inputs_of([curve], [fit]), constants)
-    error, surprises = _own_backtest(curve, fit.level, constants)
-    count, leans_on = 1.0, {}
+    log_loss, variance = fit.log_loss, variance_of(inputs_of([curve], [fit]), constants)[:, 0]
+    error, unexplained = _own_backtest(curve, fit.level, steps, constants)
+    scale, leans_on = 1.0, {}
 
     def at_steps(values: Floats) -> Floats:
         return np.interp(steps / end, stages, values)
@@ -165,10 +167,8 @@ def outlook(curve: Curve, steps: Floats, history: History, constants: Constants)
         inputs_of([curve], [staged]), history, stages[0], slice(None), constants
     ):
         own, runs, inputs, errors, trust = similar
-        process, before = (
-            process_of(inputs, errors, constants, curve.size),
-            _variance(own, constants),
-        )
+        process = process_of(inputs, errors, constants, curve.size)
+        before = variance_of(own, constants)[:, 0]
         after = (process.variance(own) + noise_variance(own, constants))[:, 0]
         # In deviations, so that it follows a sudden cool-down between two stages.
         shift = trust * process.mean(own)[:, 0] / np.sqrt(before)
@@ -177,13 +177,13 @@ def outlook(curve: Curve, steps: Floats, history: History, constants: Constants)
         # The median passes over a stray run.
         misses, variances = process.leave_one_out()
         typical = np.median(misses**2 / variances, axis=1) / _MEDIAN_SQUARE
-        surprises = surprises + trust * len(runs) * at_steps(typical)
-        count += trust * len(runs)
+        count = trust * len(runs)
+        # Twins make a history's errors look smaller than a new run's are, so it never narrows this.
+        scale = np.maximum((_PRIOR_ERRORS + count * at_steps(typical)) / (_PRIOR_ERRORS + count), 1)
+        unexplained *= 1 - trust * (2 - trust) * at_steps(1 - after / before)
         shares = np.abs(process.weights(own)[-1, 0])
         leans_on = dict(zip(runs, (shares / max(shares.sum(), 1e-300)).tolist(), strict=True))
-    # Twins make a history's errors look smaller than a new run's are, so it never narrows this.
-    scale = np.maximum((_PRIOR_ERRORS + surprises) / (_PRIOR_ERRORS + count), 1)
-    return Outlook(log_loss, np.sqrt(variance * scale), error, leans_on)
+    return Outlook(log_loss, np.sqrt(variance * scale + unexplained), error, leans_on)
 
 
 def correlations(
@@ -227,13 +227,21 @@ def _similar(
     return Similar(own, [runs[k] for k in chosen], inputs, errors[stages, chosen], trust)
 
 
-def _own_backtest(curve: Curve, level: float, constants: Constants) -> tuple[float, Any]:
-    """The error, and its square in deviations. A curve that the law fits badly shows it here."""
-    half = curve.until(curve.step[-1] / 2)
-    if np.sum(half.step > curve.schedule.warmup) < 3:
-        half = curve.until(curve.step[max(len(curve.step) - 2, 0)])
-    if len(half.step) < 3:
-        return np.nan, 1.0
+def _own_backtest(
+    curve: Curve, level: float, steps: Floats, constants: Constants
+) -> tuple[float, Floats]:
+    """The error of the latest level, and the variance that it adds at `steps`.
+
+    What lies outside the back-test's own band is taken to go on growing, in log steps.
+    """
+    later = curve.step[curve.step > curve.schedule.warmup]
+    if len(later) < 4:
+        later = curve.step[-4:]
+    if len(later) < 4:
+        return np.nan, 0 * steps
+    half, now = curve.until(max(curve.step[-1] / 2, later[max(len(later) // 3, 2)])), curve.step[-1]
     fit = extrapolate(half, curve.bins.step[:1], constants)
     error = float(fit.log_loss[0] - level)
-    return error, error**2 / _variance(inputs_of([half], [fit]), constants).item()
+    usual = variance_of(inputs_of([half], [fit]), constants).item() + curve.bins.variance[0]
+    growth = np.log(steps / now) / max(np.log(now / half.step[-1]), _SHORTEST_BACKTEST)
+    return error, max(error**2 - NORMAL_80**2 * usual, 0) * growth**2

@@ -78,6 +78,8 @@ def examine(step: np.ndarray, log_loss: np.ndarray, rates: Rates | None = None) 
     health = Health(Finding(HEALTHY), step[kept], log_loss[kept], tuple(steps))
     level = health.on_one_level()
     finding = _finding(health.step, level, rates, last and _unsettled(step, last))
+    if finding.state == DIVERGED and not has_diverged(log_loss[-1] - health.log_loss.min()):
+        finding = finding._replace(state=RISING)  # Only a step's estimated size makes it high.
     if finding.state == HEALTHY:
         finding = _frozen(step, log_loss) or _stepped(steps, step[-1]) or finding
     kept = ~smoothing.spikes(health.step, level)
@@ -116,6 +118,8 @@ def _finding(
         smoothing.lasting_rise(block_steps, mask)
         for mask in (has_diverged(excess, limit), excess > max(_LEAST_RISE, limit))
     )
+    if far is not None and jumps.dip_before(blocks.level, far):
+        far = None
     is_recovering = jump and far is not None and excess[-1] < 0.75 * excess[far:].max()
     if far is not None and not is_recovering:
         since = float(block_steps[far])
@@ -235,7 +239,12 @@ def _silence(log: Log, run: str, step: np.ndarray) -> Finding | None:
     lasts = log.settings.last_steps.get(run, np.empty(0))
     reached = lasts[lasts <= _OTHER_COUNTER * now].max(initial=now)
     waits = np.diff(step)[-5:] if len(step) > 1 else step
-    if reached - now <= _OVERDUE * max(np.median(waits), waits[-1]):
+    # Where each row had a loss, blank ones are missed however near they follow.
+    rows = log.settings.last_rows.get(run, np.empty(0))
+    before = rows[rows <= now]
+    is_blank = np.sum(rows > now) >= DEAD_AFTER <= len(before) and np.isin(before, step).all()
+    is_overdue = reached - now > _OVERDUE * max(np.median(waits), waits[-1])
+    if not (is_overdue or (is_blank and reached > now)):
         return None
     reason = (
         f"no loss has come since step {step_text(now)}, and the log reaches {step_text(reached)}"

@@ -17,6 +17,7 @@ _NEIGHBOURS = 11
 _LOOKBACK = 0.5  # In log steps, for the trend.
 _SETTLED = 5  # Blocks after a jump, before it is judged.
 _LONGEST_SPIKE = 0.3  # As a share of the steps before it.
+_LONGEST_DIP = 3  # Blocks.
 BLOWN_UP = 0.4
 _WHOLE_FACTOR = 0.01
 
@@ -46,7 +47,7 @@ class Blocks(NamedTuple):
 
 
 def find_jumps(step: np.ndarray, log_loss: np.ndarray) -> Iterator[Jump]:
-    blocks, done, settled = Blocks.of(step, log_loss), 0, 0
+    blocks, done = Blocks.of(step, log_loss), 0
     if len(blocks.time) < _SETTLED:
         return
     gaps, changes = np.diff(blocks.time) + 1e-12, np.diff(blocks.level)
@@ -58,19 +59,34 @@ def find_jumps(step: np.ndarray, log_loss: np.ndarray) -> Iterator[Jump]:
     rises = np.minimum(sizes, changes) > np.maximum(noise, _LEAST_RISE)
     falls = -sizes > np.maximum(np.maximum(noise, _LEAST_FALL), -2 * usual * gaps)
     falls[:2] = False  # A run's first values fall in any way.
+    usable = np.ones(len(blocks.time), bool)  # On the present level, and in no spike.
     for at in np.flatnonzero(rises | falls) + 1:
-        if at > done:
-            kind, done, size = _outcome(blocks, at, *_before(blocks, at, settled))
-            settled = at if kind == STEP else settled
-            first = _first_value(log_loss, blocks, at, size)
-            yield Jump(kind, first, int(blocks.starts[done]), size)
+        if at <= done:
+            continue
+        kind, stop, size = _outcome(blocks, at, *_before(blocks, at, usable))
+        if kind != SPIKE and rises[at - 1] and (dip := dip_before(blocks.level, at)) > done:
+            usable[dip:at] = False
+            yield Jump(SPIKE, int(blocks.starts[dip]), int(blocks.starts[at]), -size)
+            continue
+        usable[slice(at) if kind == STEP else slice(at, stop)], done = False, stop
+        yield Jump(kind, _first_value(log_loss, blocks, at, size), int(blocks.starts[stop]), size)
 
 
-def _before(blocks: Blocks, at: int, settled: int) -> tuple[float, float]:
-    """The level and the slope just before a jump. The blocks from `settled` on are on one level."""
-    recent = int(np.searchsorted(blocks.time, blocks.time[at - 1] - _LOOKBACK))
-    first = max(min(recent, at - 3), settled)
-    time, level = blocks.time[first:at] - blocks.time[at - 1], blocks.level[first:at]
+def dip_before(level: np.ndarray, at: int) -> int:
+    """Where the dip began that the rise `at` only ends, or 0. A steep curve hides its fall."""
+    after = level[at : at + _SETTLED]
+    if len(after) < _LONGEST_DIP or np.median(after[1:]) > after[0] - _LEAST_RISE / 3:
+        return 0
+    starts = range(at - 1, max(at - 1 - _LONGEST_DIP, 0), -1)
+    return next((start for start in starts if level[start - 1] > after[0]), 0)
+
+
+def _before(blocks: Blocks, at: int, usable: np.ndarray) -> tuple[float, float]:
+    """The level and the slope just before a jump."""
+    time, level = (values[:at][usable[:at]] for values in (blocks.time, blocks.level))
+    time = time - blocks.time[at - 1]
+    first = max(min(int(np.searchsorted(time, -_LOOKBACK)), len(time) - 3), 0)
+    time, level = time[first:], level[first:]
     if len(time) < 2:
         return float(level[-1]), 0.0
     slope = min(scipy.stats.theilslopes(level, _flattening(time)).slope, 0)
@@ -90,8 +106,12 @@ def _outcome(blocks: Blocks, at: int, level: float, slope: float) -> tuple[str, 
     sign = np.sign(blocks.level[at] - blocks.level[at - 1])
     height = np.maximum.accumulate(sign * off)
     in_time = (time < np.log1p(_LONGEST_SPIKE)) | (np.arange(len(time)) <= _SETTLED)
-    if (back := in_time & (sign * off < np.minimum(height / 4, DIVERGED))).any():
-        return SPIKE, at + int(back.argmax()), float(sign * height[back.argmax()])
+    is_near = np.abs(off) < DIVERGED + np.abs(trend)  # A dip may run straight into a spike.
+    if (back := in_time & is_near & (sign * off < np.minimum(height / 4, DIVERGED))).any():
+        stop, left = int(back.argmax()), np.r_[sign * off, np.inf]
+        while left[stop] > _LEAST_RISE and left[stop + 1] < 0.8 * left[stop]:  # Its tail.
+            stop += 1
+        return SPIKE, at + stop, float(sign * height[stop])
     end, size = len(blocks.time), float(np.median(off[:_SETTLED]))
     if len(time) < _SETTLED:
         return OPEN, end, size

@@ -26,6 +26,8 @@ _LAG_TAIL = 0.7
 _KNOTS = 160
 _EXPONENTS, _EXPONENT_SPREAD = np.linspace(0.05, 1.25, 13)[:, None], 0.15
 _USUAL_SLOPE = 0.07  # And its spread. It matters only to a very short or noisy log.
+# An image classifier's cool-down gained four times what the law says, with no sign of it before.
+_LOWEST_USUAL_LOSS, _STRANGE = 2.5, 4
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,6 +40,14 @@ class Curve:
     schedule: Schedule
     peak: float = USUAL_PEAK  # The rate that the excess is worked out for.
     size: float = 0.0  # As `reading` gives it. The excess tends to grow with it.
+    nats: float = 1.0  # Of a token, in one unit of the loss.
+    repeats_data: bool = False
+
+    @property
+    def strangeness(self) -> float:
+        """How much less is known of its cool-down than of a language model's in one epoch."""
+        lower = _LOWEST_USUAL_LOSS / self.nats / np.exp(self.bins.log_loss[0])
+        return float(np.clip(lower**3, 1, _STRANGE)) * _STRANGE**self.repeats_data
 
     @functools.cached_property
     def bins(self) -> smoothing.Bins:

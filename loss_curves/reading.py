@@ -19,8 +19,12 @@ from loss_curves.law import USUAL_PEAK, Curve
 from loss_curves.schedules.plans import Planner
 from loss_curves.schedules.schedule import Schedule
 
-# Those that the law was fitted on. Other optimisers' rates count only against each other.
-_TESTED_PEAKS = (1e-4, 2e-3)
+# Between families, a higher peak goes with a larger batch or another optimiser, and gains no more.
+# Beyond these, rates count only against each other, and up to a factor.
+_TESTED_PEAKS, _HIGHEST_PEAK = (1e-4, 1e-3), 4e-3
+_BYTES_OF_A_TOKEN = 4.5
+_MANY_EPOCHS = 10
+_MOST_EPOCHS = 2000  # A log with each whole step of so short a run probably counts epochs.
 _FINISHED = 0.85  # Of its planned steps. A sparse log stops well before the last.
 _BATCH_POWER = 1.4  # From the two ladders whose batch changes with size.
 _USUAL_GROWTH = 0.3  # The power of the parameters that a batch is taken to grow with.
@@ -36,6 +40,8 @@ class Losses:
     diverged: dict[str, float]  # The step, by run.
     health: dict[str, Health] = dataclasses.field(default_factory=dict)
     lacking: tuple[str, ...] = ()  # The log's runs that do not have this loss.
+    nats: float = 1.0  # Of a token, in one unit of the loss.
+    epochs_per_step: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, log: Log, name: str | None) -> "Losses":
@@ -63,7 +69,9 @@ class Losses:
         diverged = risen | log.diverged
         runs = dict.fromkeys([*log.all_losses["run"].unique(), *log.scores["run"].unique()])
         lacking = tuple(run for run in runs if run not in series and run not in diverged)
-        return cls(name, kind is kinds.PERPLEXITY, series, diverged, found, lacking)
+        nats = _BYTES_OF_A_TOKEN * np.log(2) if kind is kinds.BITS else 1.0
+        epochs = log.settings.epochs_per_step
+        return cls(name, kind is kinds.PERPLEXITY, series, diverged, found, lacking, nats, epochs)
 
     def state_of(self, run: str) -> str:
         return health.DIVERGED if run in self.diverged else self.health[run].state
@@ -87,8 +95,11 @@ class Losses:
         return pd.DataFrame(last, ["step", "latest"], dtype=float).T
 
     def curve(self, run: str, schedule: Schedule) -> Curve:
-        own = self.health[run]
-        return Curve(run, own.step, own.on_one_level(schedule.at), schedule)
+        own, waits = self.health[run], np.diff(self.series[run][0])
+        counts_epochs = len(waits) and np.median(waits) == 1 and schedule.end <= _MOST_EPOCHS
+        repeats = bool(self.epochs_per_step.get(run, counts_epochs) * schedule.end > _MANY_EPOCHS)
+        level = own.on_one_level(schedule.at)
+        return Curve(run, own.step, level, schedule, nats=self.nats, repeats_data=repeats)
 
     def divergence_of(self, runs: list[str]) -> str:
         def why(run: str) -> str:
@@ -144,7 +155,7 @@ def read_curves(
 
     def with_peak(curve: Curve, size: float) -> Curve:
         peak = curve.schedule.peak if curve.schedule.has_unit and peaks else usual
-        return dataclasses.replace(curve, peak=peak * unit, size=size)
+        return dataclasses.replace(curve, peak=min(peak * unit, _HIGHEST_PEAK), size=size)
 
     notes, doubts = planner.sentences()
     if spiky := [r for r, c in running.items() if len(c.step) < len(losses.series[r][0])]:

@@ -21,6 +21,7 @@ _COLUMNS = {
     "batch": ("batch", "batch_size", "global_batch_size", "batch_size_in_tokens"),
     "end": ("total_steps", "max_steps"),
 }
+_LAST_ROWS = 40
 _PLACE = ["origin", "family", "run"]
 _NOT_THE_RATE = frozenset(
     {"peak", "max", "min", "final", "initial", "base", "scale", "decay", "momentum", "step"}
@@ -42,6 +43,7 @@ class Settings:
     epochs_per_step: dict[str, float] = dataclasses.field(default_factory=dict)
     # Of everything that a run logs, blank rows too. Some may count epochs, and others samples.
     last_steps: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    last_rows: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # A table's steps.
     idle: frozenset[str] = frozenset()  # Whose logs a watch has seen stop growing.
 
 
@@ -105,7 +107,8 @@ def of_runs(records: Records, rows: pd.DataFrame, runs: pd.Series, until: float 
         _last_steps(some[some["step"] <= until], keys)
         for some, keys in ((rows, [*_PLACE, "task"]), (found[is_row], _PLACE))
     )
-    found = pd.concat([found[~is_row], *lasts])
+    last_rows = found[is_row & (found["step"] <= until)].groupby(_PLACE).tail(_LAST_ROWS)
+    found = pd.concat([found[~is_row], last_rows, *lasts])
     is_usable = np.isfinite(found["value"]) | (found["name"] == "gradient")
     found = found[is_usable & np.isfinite(found["step"]) & (found["value"] >= 0)]
     names = rows.loc[runs.index, _PLACE].assign(final=runs).drop_duplicates(_PLACE)
@@ -136,4 +139,5 @@ def of_runs(records: Records, rows: pd.DataFrame, runs: pd.Series, until: float 
         series("gradient"),
         (epochs["value"] / epochs["step"]).to_dict(),
         {run: steps for run, (steps, _) in series("last").items()},
+        {run: steps for run, (steps, _) in series("row").items()},
     )
