@@ -1,6 +1,6 @@
 """Injects faults into real curves, and counts what `watch` and `rank` then get wrong.
 
-    python benchmarks/faults.py [--json] [--seed 1] [--runs 20]
+    python benchmarks/faults.py [--json] [--seed 1] [--runs 8]
 
 Each run is cut at a random step from 15% to 95% of it, and gets one fault of a random size there.
 It is looked at three values later, and at twenty. Its prediction is its own final loss. In `rank`
@@ -95,7 +95,6 @@ def outcomes(rows, fault, at, schedule, random):
             "rival stopped": other.verdict == "stop",
             "diverged": look.verdict == "diverged",
             "noticed": look.health != "healthy",
-            "at": str(at) + " of " + str(len(rows)),
         }
 
 
@@ -112,7 +111,7 @@ def looks_at(rows, name):
 def main():
     parser = option_parser(__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--runs", type=int, default=20, help="of each set that get faults")
+    parser.add_argument("--runs", type=int, default=8, help="of each set that get faults")
     options, found = parser.parse_args(), []
     random = np.random.default_rng(options.seed)
     for name in SOURCES:
@@ -121,20 +120,13 @@ def main():
             rows = losses.loc[losses["run"] == run, ["step", "loss"]].reset_index(drop=True)
             schedule = rates.loc[rates["run"] == run, ["step", "lr"]]
             rows["lr"] = np.interp(rows["step"], *schedule.T.values) if len(schedule) else np.nan
-            found += [
-                looks_at(rows, "healthy") | {"run": run, "set": name},
-                looks_at(with_spikes(rows, random), "healthy, with spikes and dips")
-                | {"run": run, "set": name},
-            ]
+            found += [looks_at(rows, "healthy")]
+            found += [looks_at(with_spikes(rows, random), "healthy, with spikes and dips")]
             for fault in (*DEADLY, "step up", "step down", "rescaled") * (number < options.runs):
                 at = max(int(random.uniform(0.15, 0.95) * len(rows)), 3)
                 given = schedule if len(schedule) else None
-                found += [
-                    row | {"run": run, "set": name}
-                    for row in outcomes(rows, fault, at, given, random)
-                ]
-    pd.DataFrame(found).to_pickle("/tmp/found.pkl")  # DEBUG
-    cases = pd.DataFrame(found).drop(columns=["run", "set", "at"]).groupby("name", sort=False)
+                found += outcomes(rows, fault, at, given, random)
+    cases = pd.DataFrame(found).groupby("name", sort=False)
     table = cases.mean().assign(cases=cases.size()).sort_index().reset_index()
     if options.json:
         terminal.print_json({"cases": json.loads(table.to_json(orient="records"))})

@@ -7,7 +7,7 @@ smaller ones as history. In the sweep, each run gets the sweep's shorter runs. N
 its re-runs or branches. The unlike history is another source. The Multi-Power Law is fitted as its
 authors do, to three whole runs of the target's own size, so it is no forecast. LC-PFN and the
 released forecaster take scores, so they get 1 - loss / first loss. In the JSON, `speedup` is the
-last value's error over ours. A run that is too early to tell has no band, and its error is left out.
+last value's error over ours. A run that is too early to tell has no band, and no error.
 """
 
 import json

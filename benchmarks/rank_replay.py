@@ -20,7 +20,7 @@ import pandas as pd
 from forecast_accuracy import trajectories
 from loss_forecasts import healthy, hold_out
 from measuring import option_parser
-from real_curves import SOURCES
+from real_curves import NOT_CAUSAL, SOURCES
 from score_history import families_with_networks, twins_of
 
 import neuneu_jax
@@ -91,12 +91,12 @@ def with_and_without_history(name, log, part, compute, groups, **options):
 
 
 def on_losses(random):
-    for name in SOURCES:
+    for name in (name for name in SOURCES if name not in NOT_CAUSAL):
         hold_out(name)
         losses, rates, runs = healthy(name)
         log = neuneu_jax.read_log(losses.rename(columns={"loss": "val_loss"}))
-        for kind, compute in sweeps(runs["params"] * runs["total_steps"], 10, random):
-            options = {"on": "loss", "schedule": rates}
+        for kind, compute in sweeps(runs["params"].fillna(1) * runs["total_steps"], 10, random):
+            options = {"on": "loss", "schedule": rates if len(rates) else None}
             title = f"loss, {kind}"
             yield from with_and_without_history(
                 title, log, "losses", compute, runs["group"], **options

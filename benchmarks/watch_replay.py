@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from loss_forecasts import healthy, histories, hold_out
 from measuring import option_parser
-from real_curves import SOURCES
+from real_curves import NOT_CAUSAL, SOURCES
 
 import neuneu_jax
 from foretrain.io import terminal
@@ -50,11 +50,12 @@ def replay(log, runs, **options):
 
 def main():
     options, cases = option_parser(__doc__).parse_args(), []
-    for name in SOURCES:
+    for name in (name for name in SOURCES if name not in NOT_CAUSAL):
         hold_out(name)
         losses, rates, runs = healthy(name)
         log = neuneu_jax.read_log(losses.rename(columns={"loss": "val_loss"}))
         rates = rates[rates["step"] <= 1.03 * rates["run"].map(runs["last_step"])]
+        rates = rates if len(rates) else None
         found = {"no history": replay(log, runs, schedule=rates)}
         parts = []
         for own, rest in list(histories(name, runs))[:: 5 if len(runs) > 100 else 1]:

@@ -15,7 +15,7 @@ _OTHER_PEAKS = (0.5, 2)  # Times the usual one, for a run whose peak rate is not
 _PAST_WARMUP = 1.25  # Times its steps.
 _FLAT, _FLAT_SINCE = 0.015, 0.25  # A fall in log loss since that share of the steps.
 _FEW_EPOCHS = 8  # After so many, the fall from one epoch to the next is part of the curve.
-_WIDEST = 0.08  # Of a deviation that still says something.
+_WIDEST = 0.2  # Of a deviation that still says something.
 # A loss that cannot be forecast may fall as this power of the steps, but not beyond that logarithm.
 _STEEPEST, _DEEPEST = 1.3, 2.5
 
@@ -55,6 +55,8 @@ def _why_too_early(curve: Curve, outlook: errors.Outlook, end: float, per_step: 
         fall = np.median(curve.log_loss[: 1 + len(curve.step) // 10]) - bins.log_loss[0]
         if fall < _FLAT:
             return "the loss is on a plateau, and nothing in it says when it will leave"
+    if curve.repeats_data and outlook.deviation.max() > _WIDEST / 3:
+        return "it trains for many epochs, and its cool-down may gain far more than in one"
     if outlook.deviation.max() > _WIDEST:
         if abs(outlook.backtest_error) > 0.03:
             miss = np.expm1(outlook.backtest_error)

@@ -32,6 +32,8 @@ _MOST_SCATTER = 0.005  # Beyond it a loss is a batch's, and its level is what is
 # How many errors the constants count for, when a family's own show larger ones.
 _PRIOR_ERRORS = 4
 _SIZE_TREND = 0.4  # The errors' slope in size that is to be expected, over the errors themselves.
+# A new size brings other changes, of which a history knows nothing. It leaves this of the variance.
+_SAME_SIZE, _LEFT_AT_A_NEW_SIZE = 0.1, 0.4
 _SHORTEST_BACKTEST = 0.4  # In log steps.
 _MEDIAN_SQUARE = 0.455  # Of a normal deviate.
 
@@ -173,14 +175,16 @@ def outlook(curve: Curve, steps: Floats, history: History, constants: Constants)
         # In deviations, so that it follows a sudden cool-down between two stages.
         shift = trust * process.mean(own)[:, 0] / np.sqrt(before)
         log_loss = log_loss + at_steps(shift) * np.sqrt(variance)
-        variance *= 1 - trust * (2 - trust) * at_steps(1 - after / before)
+        left = 1 - trust * (2 - trust) * at_steps(1 - after / before)
+        if abs(curve.size - inputs["size"]).min() > _SAME_SIZE:
+            left = np.maximum(left, _LEFT_AT_A_NEW_SIZE)
+        variance, unexplained = left * variance, left * unexplained
         # The median passes over a stray run.
         misses, variances = process.leave_one_out()
         typical = np.median(misses**2 / variances, axis=1) / _MEDIAN_SQUARE
         count = trust * len(runs)
         # Twins make a history's errors look smaller than a new run's are, so it never narrows this.
         scale = np.maximum((_PRIOR_ERRORS + count * at_steps(typical)) / (_PRIOR_ERRORS + count), 1)
-        unexplained *= 1 - trust * (2 - trust) * at_steps(1 - after / before)
         shares = np.abs(process.weights(own)[-1, 0])
         leans_on = dict(zip(runs, (shares / max(shares.sum(), 1e-300)).tolist(), strict=True))
     return Outlook(log_loss, np.sqrt(variance * scale + unexplained), error, leans_on)

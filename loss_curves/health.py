@@ -252,6 +252,10 @@ def _silence(log: Log, run: str, step: np.ndarray) -> Finding | None:
     return Finding(STALLED, now, reason)
 
 
+def diverged_at(found: dict[str, Health]) -> dict[str, float]:
+    return {run: each.finding.since for run, each in found.items() if each.state == DIVERGED}
+
+
 def sentences(found: dict[str, Health]) -> list[str]:
     """One for each state but the sound ones, and but divergence, which callers word themselves."""
     remedies = {

@@ -27,7 +27,7 @@ _KNOTS = 160
 _EXPONENTS, _EXPONENT_SPREAD = np.linspace(0.05, 1.25, 13)[:, None], 0.15
 _USUAL_SLOPE = 0.07  # And its spread. It matters only to a very short or noisy log.
 # An image classifier's cool-down gained four times what the law says, with no sign of it before.
-_LOWEST_USUAL_LOSS, _STRANGE = 2.5, 4
+_LOWEST_USUAL_LOSS, _AT_A_LOW_LOSS, _IN_EPOCHS = 2.5, 3, 6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Curve:
     def strangeness(self) -> float:
         """How much less is known of its cool-down than of a language model's in one epoch."""
         lower = _LOWEST_USUAL_LOSS / self.nats / np.exp(self.bins.log_loss[0])
-        return float(np.clip(lower**3, 1, _STRANGE)) * _STRANGE**self.repeats_data
+        return float(np.clip(lower**3, 1, _AT_A_LOW_LOSS)) * _IN_EPOCHS**self.repeats_data
 
     @functools.cached_property
     def bins(self) -> smoothing.Bins:

@@ -11,6 +11,7 @@ from foretrain.io.errors import InputError, listing
 from foretrain.io.numbers import step_text
 from foretrain.logs import Log
 from foretrain.logs.names import is_held_out, is_of_training
+from foretrain.logs.settings import Settings
 from loss_curves import health, smoothing
 from loss_curves.earlier import without_the_running
 from loss_curves.errors import History
@@ -23,8 +24,6 @@ from loss_curves.schedules.schedule import Schedule
 # Beyond these, rates count only against each other, and up to a factor.
 _TESTED_PEAKS, _HIGHEST_PEAK = (1e-4, 1e-3), 4e-3
 _BYTES_OF_A_TOKEN = 4.5
-_MANY_EPOCHS = 10
-_MOST_EPOCHS = 2000  # A log with each whole step of so short a run probably counts epochs.
 _FINISHED = 0.85  # Of its planned steps. A sparse log stops well before the last.
 _BATCH_POWER = 1.4  # From the two ladders whose batch changes with size.
 _USUAL_GROWTH = 0.3  # The power of the parameters that a batch is taken to grow with.
@@ -41,7 +40,7 @@ class Losses:
     health: dict[str, Health] = dataclasses.field(default_factory=dict)
     lacking: tuple[str, ...] = ()  # The log's runs that do not have this loss.
     nats: float = 1.0  # Of a token, in one unit of the loss.
-    epochs_per_step: dict[str, float] = dataclasses.field(default_factory=dict)
+    settings: Settings = dataclasses.field(default_factory=Settings)
 
     @classmethod
     def of(cls, log: Log, name: str | None) -> "Losses":
@@ -65,13 +64,13 @@ class Losses:
             )
         series = health.log_losses(log, rows)
         found = health.of_runs(log, name, series)
-        risen = {run: h.finding.since for run, h in found.items() if h.state == health.DIVERGED}
-        diverged = risen | log.diverged
+        diverged = health.diverged_at(found) | log.diverged
         runs = dict.fromkeys([*log.all_losses["run"].unique(), *log.scores["run"].unique()])
         lacking = tuple(run for run in runs if run not in series and run not in diverged)
         nats = _BYTES_OF_A_TOKEN * np.log(2) if kind is kinds.BITS else 1.0
-        epochs = log.settings.epochs_per_step
-        return cls(name, kind is kinds.PERPLEXITY, series, diverged, found, lacking, nats, epochs)
+        return cls(
+            name, kind is kinds.PERPLEXITY, series, diverged, found, lacking, nats, log.settings
+        )
 
     def state_of(self, run: str) -> str:
         return health.DIVERGED if run in self.diverged else self.health[run].state
@@ -95,11 +94,11 @@ class Losses:
         return pd.DataFrame(last, ["step", "latest"], dtype=float).T
 
     def curve(self, run: str, schedule: Schedule) -> Curve:
-        own, waits = self.health[run], np.diff(self.series[run][0])
-        counts_epochs = len(waits) and np.median(waits) == 1 and schedule.end <= _MOST_EPOCHS
-        repeats = bool(self.epochs_per_step.get(run, counts_epochs) * schedule.end > _MANY_EPOCHS)
-        level = own.on_one_level(schedule.at)
-        return Curve(run, own.step, level, schedule, nats=self.nats, repeats_data=repeats)
+        level = self.health[run].on_one_level(schedule.at)
+        repeats = self.settings.repeats_data(run, self.series[run][0], schedule.end)
+        return Curve(
+            run, self.health[run].step, level, schedule, nats=self.nats, repeats_data=repeats
+        )
 
     def divergence_of(self, runs: list[str]) -> str:
         def why(run: str) -> str:
@@ -147,34 +146,39 @@ def read_curves(
                 f"Left out of the history. {earlier.divergence_of([*earlier.diverged])}"
             )
 
-    peaks = [c.schedule.peak for c in running.values() if c.schedule.has_unit]
-    usual = float(np.exp(np.median(np.log(peaks)))) if peaks else USUAL_PEAK
-    unit = float(np.clip(usual, *_TESTED_PEAKS)) / usual
-
-    sizes = _sizes([(log, run) for run in running] + [(history or log, c.run) for c in finished])
-
-    def with_peak(curve: Curve, size: float) -> Curve:
-        peak = curve.schedule.peak if curve.schedule.has_unit and peaks else usual
-        return dataclasses.replace(curve, peak=min(peak * unit, _HIGHEST_PEAK), size=size)
-
+    owners = [(log, run) for run in running] + [(history or log, c.run) for c in finished]
+    curves = _with_peaks_and_sizes([*running.values(), *finished], owners, len(running))
     notes, doubts = planner.sentences()
     if spiky := [r for r, c in running.items() if len(c.step) < len(losses.series[r][0])]:
         notes.append(f"Passed over spikes in the loss of {listing(spiky)}.")
-    curves = list(map(with_peak, [*running.values(), *finished], sizes))
     running, finished = dict(zip(running, curves, strict=False)), curves[len(running) :]
     epochs = {} if is_held_out(losses.name) else log.settings.epochs_per_step
     return Curves(running, others, History(finished), epochs, notes, [*doubts, *warnings])
 
 
-def _sizes(runs: list[tuple[Log, str]]) -> np.ndarray:
-    """Log parameters, less what a larger batch makes up for."""
+def _with_peaks_and_sizes(
+    curves: list[Curve], owners: list[tuple[Log, str]], running: int
+) -> list[Curve]:
+    """The first `running` curves are still running. A size is less what a larger batch makes up."""
     params, batch = (
-        np.log([getattr(log.settings, name).get(run, np.nan) for log, run in runs])
+        np.log([getattr(log.settings, name).get(run, np.nan) for log, run in owners])
         for name in ("params", "batch")
     )
-    if np.isnan(params).any():
-        return np.zeros(len(runs))
-    return params - _BATCH_POWER * (_USUAL_GROWTH * params if np.isnan(batch).any() else batch)
+    params = np.zeros(len(curves)) if np.isnan(params).any() else params
+    sizes = params - _BATCH_POWER * (_USUAL_GROWTH * params if np.isnan(batch).any() else batch)
+    peaks = np.log([c.schedule.peak if c.schedule.has_unit else np.nan for c in curves])
+    if np.isnan(peaks[:running]).all():
+        peaks[:] = np.log(USUAL_PEAK)
+    elif np.ptp(params[known := np.isfinite(peaks)]) and len(curves) > running:
+        # A family lowers its rate with size so that the rate does the same, and gains the same.
+        slope = np.clip(np.polyfit(params[known], peaks[known], 1)[0], -1, 0)
+        peaks -= slope * (params - np.median(params[:running]))
+    usual = np.nanmedian(peaks[:running]) if running else 0
+    peaks = np.exp(np.nan_to_num(peaks - usual)) * np.clip(np.exp(usual), *_TESTED_PEAKS)
+    return [
+        dataclasses.replace(curve, peak=min(float(peak), _HIGHEST_PEAK), size=float(size))
+        for curve, peak, size in zip(curves, peaks, sizes, strict=True)
+    ]
 
 
 def _same_loss(history: Log, losses: Losses) -> Losses:

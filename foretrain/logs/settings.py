@@ -21,6 +21,7 @@ _COLUMNS = {
     "batch": ("batch", "batch_size", "global_batch_size", "batch_size_in_tokens"),
     "end": ("total_steps", "max_steps"),
 }
+_MANY_EPOCHS, _USUAL_EPOCHS = 10, (90, 2000)
 _LAST_ROWS = 40
 _PLACE = ["origin", "family", "run"]
 _NOT_THE_RATE = frozenset(
@@ -46,6 +47,12 @@ class Settings:
     last_rows: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # A table's steps.
     idle: frozenset[str] = frozenset()  # Whose logs a watch has seen stop growing.
 
+    def repeats_data(self, run: str, steps: np.ndarray, end: float) -> bool:
+        """Whether it trains for many epochs. A value at each step of a short run suggests so."""
+        is_dense = len(steps) >= _MANY_EPOCHS and np.median(np.diff(steps)) == 1
+        guess = is_dense and _USUAL_EPOCHS[0] <= end <= _USUAL_EPOCHS[1]
+        return bool(self.epochs_per_step.get(run, guess) * end > _MANY_EPOCHS)
+
 
 def read_columns(records: Records, table: Table, step_column: str, places: pd.DataFrame) -> None:
     """`places` has each row's origin, family, run and step."""
@@ -55,6 +62,8 @@ def read_columns(records: Records, table: Table, step_column: str, places: pd.Da
         if column and (name != "end" or counts_steps):
             rows = places.assign(name=name, value=values_of(table, column)[0])
             records.settings.append(rows.drop_duplicates())
+    if _is_epoch(step_column):
+        records.settings.append(places.assign(name="epoch", value=places["step"]))
     records.settings.append(places.assign(name="row", value=0.0))
 
 

@@ -15,9 +15,11 @@ from foretrain.logs import Log, LogLike
 from foretrain.logs.histories import SERIES, Histories
 from foretrain.logs.names import chance_level
 from foretrain.logs.reading import read_with_history
+from loss_curves import health
 from loss_curves.schedules.plans import Planner, ScheduleLike
 from loss_curves.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
-from neuneu_jax.forecasting.forecaster import Forecaster, Questions, tidy_quantiles
+from neuneu_jax.forecasting import checks
+from neuneu_jax.forecasting.forecaster import Forecaster, Questions
 from neuneu_jax.forecasting.loading import SHIPPED, SHIPPED_FOR_HISTORY, load
 from neuneu_jax.forecasting.with_history import History
 
@@ -71,6 +73,12 @@ def forecast(
       reading: The options of `read_log`, such as `until` and `tasks`.
     """
     log, earlier = read_with_history(log, history, reading)
+    examined = health.behind_scores(log)
+    log = dataclasses.replace(
+        log,
+        diverged=health.diverged_at(examined) | log.diverged,
+        warnings=[*log.warnings, *health.sentences(examined)],
+    )
     if log.diverged and log.scores["run"].isin(log.diverged).all():
         raise InputError(_diverged(log, log.diverged))
     log.require_scores()
@@ -108,20 +116,28 @@ def forecast_targets(
     forecaster, targets = load(model), targets[usable].reset_index(drop=True)
     questions = Questions(histories, names, series[usable], targets["step"].to_numpy(), log, losses)
     table = targets.assign(step=whole_if_possible(targets["step"]))
-    answers, weights = forecaster.answer(questions), dict[str, dict[str, float]]()
-    warnings = [*log.warnings, *faults, *_cautions(questions, log, forecaster)]
-    if history:
-        answers, weights = history.correct(questions, answers)
-        warnings += history.warnings
-    table[COLUMNS] = tidy_quantiles(answers)
+    table[COLUMNS], weights, widenings = answer_of(questions, forecaster, history)
+    warnings = [*log.warnings, *faults, *_cautions(questions, log, forecaster, widenings)]
+    warnings += history.warnings if history else []
     leans_on = leaning_table(weights)
     return Forecast(table, warnings, log, forecaster, losses, history=history, leans_on=leans_on)
+
+
+def answer_of(
+    questions: Questions, forecaster: Forecaster, history: History | None
+) -> tuple[np.ndarray, dict[str, dict[str, float]], dict[str, np.ndarray]]:
+    """The quantiles, the finished runs' weights in them, and the series with widened bands."""
+    answers, weights = forecaster.answer(questions), dict[str, dict[str, float]]()
+    if history:
+        answers, weights = history.correct(questions, answers)
+    answers, widenings = checks.widened(questions, answers, forecaster, any(weights.values()))
+    return answers, weights, widenings
 
 
 def _diverged(log: Log, runs: Iterable[str]) -> str:
     named = listing(f"{run} (from step {step_text(log.diverged[run])})" for run in runs)
     return (
-        f"No forecast for {named}: the run has diverged, as its log ends in NaN or infinity. "
+        f"No forecast for {named}: the run has diverged, to NaN or to a loss far above its best. "
         "Restart it from an earlier checkpoint, or cut the log short with --until."
     )
 
@@ -166,7 +182,9 @@ def at_chance(histories: Histories, names: pd.Index, log: Log) -> np.ndarray:
     return level <= chance + np.clip(2 * scatter, np.where(chance > 0, 0.015, 0.005), 0.03)
 
 
-def _cautions(questions: Questions, log: Log, forecaster: Forecaster) -> list[str]:
+def _cautions(
+    questions: Questions, log: Log, forecaster: Forecaster, widenings: dict[str, np.ndarray]
+) -> list[str]:
     histories, names = questions.histories, questions.names
     asked, far = np.zeros((2, len(histories)), bool)
     asked[questions.series] = True
@@ -182,6 +200,6 @@ def _cautions(questions: Questions, log: Log, forecaster: Forecaster) -> list[st
     }
     return [
         message.format(listing(names[rows & asked]))
-        for message, rows in cases.items()
+        for message, rows in (cases | widenings).items()
         if (rows & asked).any()
     ]

@@ -92,8 +92,7 @@ def rank(
     if found and found.series.keys() <= found.diverged.keys():  # Then one is still the best.
         found = dataclasses.replace(found, diverged=log.diverged)
     examined = found.health if found else health.behind_scores(log)
-    risen = [run for run, each in examined.items() if each.state == health.DIVERGED and not found]
-    diverged = list(found.diverged if found else dict.fromkeys([*log.diverged, *risen]))
+    diverged = list(found.diverged if found else log.diverged | health.diverged_at(examined))
     log = _without_diverged(log, diverged)
     rows = log.validation_loss(found.name) if found else _shared_tasks(log)
     runs = pd.Index(rows["run"].unique(), name="run")
@@ -121,7 +120,7 @@ def rank(
     states = pd.Series({run: each.state for run, each in examined.items()}, ends.index, object)
     states = states.fillna(health.HEALTHY)
     sound = (states == health.HEALTHY).to_numpy() | _share_their_steps(examined, states)
-    judged = table.pop("judged").to_numpy(bool)
+    judged = table.pop("judged").to_numpy(bool) | (len(runs) <= best)
     table["probability"], table["verdict"], table["health"] = np.nan, UNDECIDED, states
     if places := min(best, sound.sum()):
         scales = (table["high"] - table["low"]).to_numpy() / 2 / intervals.half_width(0.8)

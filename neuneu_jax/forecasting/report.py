@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,16 +11,14 @@ from foretrain.io import outputs, pages, paths
 from foretrain.io.numbers import step_text
 from foretrain.logs.histories import SERIES, Histories
 from loss_curves.fans import draw_fan
-from neuneu_jax.forecasting.forecaster import Questions, tidy_quantiles
-
-if TYPE_CHECKING:
-    from neuneu_jax.forecasting.forecasts import Forecast
+from neuneu_jax.forecasting.forecaster import Questions
+from neuneu_jax.forecasting.forecasts import Forecast, answer_of
 
 MOST_CHARTS, MOST_ROWS = 120, 2000
 _POINTS, _ACROSS, _PER_FIGURE = 16, 3, 12
 
 
-def write_forecast_page(path: paths.PathLike, forecast: "Forecast") -> None:
+def write_forecast_page(path: paths.PathLike, forecast: Forecast) -> None:
     table, log, history = forecast.table, forecast.log, forecast.history
     outputs.check_output(path, outputs.PAGES, log.files)
     histories, names = Histories.from_table(log.scores)
@@ -37,9 +34,7 @@ def write_forecast_page(path: paths.PathLike, forecast: "Forecast") -> None:
     steps = np.linspace(start, drawn["step"].to_numpy(float), _POINTS + 1, axis=1)[:, 1:]
     asked = np.repeat(drawn["series"].to_numpy(), _POINTS)
     questions = Questions(histories, names, asked, steps.ravel(), log, forecast.losses)
-    answers = forecast.forecaster.answer(questions)
-    answers = history.correct(questions, answers)[0] if history else answers
-    fans = tidy_quantiles(answers).reshape(len(drawn), _POINTS, -1)
+    fans = answer_of(questions, forecast.forecaster, history)[0].reshape(len(drawn), _POINTS, -1)
     fans = np.where(is_error[drawn["series"], None, None], 1 - fans[..., ::-1], fans)
 
     sections = []

@@ -4,7 +4,8 @@ Its solvers stopped early, by up to 0.6% of an answer. So a value may instead ag
 same commit gives when they run to convergence, as SciPy's do.
 
 The prior of `predict`, `plan` and `compare` covered too little, so it was corrected. What rests on
-it must still have every field, and an interval that overlaps the released one.
+it must still have every field, and an interval that overlaps the released one. A forecast of a
+loss, whose constants now come from every kind of curve, must lie inside the released band.
 """
 
 import json
@@ -64,9 +65,11 @@ def answer(unpack, foretrain):
 
 
 CORRECTED = [each for each in ANSWERS if each.startswith(("predict", "plan", "compare"))]
+OF_A_LOSS = [each for each in ANSWERS if "--schedule" in each or "--on loss" in each]
+OF_A_LOSS = [each for each in OF_A_LOSS if each.startswith(("forecast", "rank"))]
 
 
-@pytest.mark.parametrize("question", [each for each in ANSWERS if each not in CORRECTED])
+@pytest.mark.parametrize("question", sorted(set(ANSWERS) - {*CORRECTED, *OF_A_LOSS}))
 def test_the_answer_is_the_released_one(question, answer):
     found = answer(question)
     new, old = (
@@ -87,3 +90,18 @@ def test_a_corrected_answer_agrees_with_the_released_one(question, answer):
     rows = (each.get("predictions") or each.get("recipes") or [each] for each in (found, released))
     for new, old in zip(*rows, strict=True):
         assert new["low"] < old["high"] and old["low"] < new["high"]
+
+
+@pytest.mark.parametrize("question", OF_A_LOSS)
+def test_a_forecast_of_a_loss_lies_in_the_released_band(question, answer):
+    found, released = answer(question), ANSWERS[question]
+    assert fields(released) <= fields(found)
+    new, old = (
+        {(row["run"], row["step"]): row for row in each.get("forecasts") or each["runs"]}
+        for each in (found, released)
+    )
+    low, middle, high = (
+        ("q10", "q50", "q90") if "forecasts" in found else ("low", "forecast", "high")
+    )
+    assert new.keys() == old.keys()
+    assert all(old[key][low] < new[key][middle] < old[key][high] for key in old)

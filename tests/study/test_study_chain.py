@@ -82,6 +82,7 @@ def test_the_target_is_watched_against_the_seal(finished, foretrain):
     (target,) = read(finished / "result.json")["targets"]
     run, look = finished / "runs" / target["run"], target["watch"]
     assert look["low"] < look["forecast"] < look["high"]
+    assert look["low"] < read(run / "summary.json")["val_loss"] < look["high"]
     assert look["step"] == pytest.approx(read(run / "summary.json")["steps"] / 5, rel=0.1)
     assert look["verdict"] in (run / "watch.html").read_text()
     assert "on track?" in (finished / "report.html").read_text()
