@@ -36,8 +36,9 @@ LossName = Annotated[str | None, option("Which loss, if the log has several.", "
 Schedule = Annotated[
     str | None,
     option(
-        "The learning rate: a table of run, step and lr, or constant, cosine, linear, wsd or "
-        "cooldown, as in wsd:warmup=2000,decay=20%. By default, what the log says.",
+        "The learning rate: a table of run, step and lr, or constant, cosine, linear, wsd, "
+        "inverse_sqrt, exponential or cooldown, as in wsd:warmup=2000,decay=20%. hf:NAME and "
+        "megatron:NAME have those trainers' defaults. By default, what the log says.",
         "TABLE|WORDS",
     ),
 ]

@@ -104,3 +104,27 @@ print(sum(concurrent.futures.ThreadPoolExecutor(2).map(contend, range(2))))
 
 def test_of_two_writers_that_start_together_one_wins(beside_the_bucket):
     assert beside_the_bucket(sys.executable, "-c", CONTEND) == "1\n"
+
+
+GROWING = """
+import json, sys, threading, time
+import fsspec
+from launch.cli import main
+
+def write(step):
+    entries = [{"step": s, "loss": 3 + 20 / s**0.5} for s in range(100, step + 1, 100)]
+    state = json.dumps({"max_steps": 4000, "log_history": entries})
+    # Another client than the watch's, as a trainer is.
+    bucket = fsspec.filesystem("gs", skip_instance_cache=True)
+    bucket.pipe(f"bucket/growing/checkpoint-{step}/trainer_state.json", state.encode())
+
+write(2000)
+threading.Timer(10, write, [4000]).start()
+sys.argv[1:1] = "watch gs://bucket/growing --every 1 --json --report".split()
+main()
+"""
+
+
+def test_a_folder_there_is_watched_while_it_grows(beside_the_bucket, tmp_path):
+    told = beside_the_bucket(sys.executable, "-c", GROWING, tmp_path / "watch.html")
+    assert [row["step"] for row in json.loads(told)["runs"]] == [4000]
