@@ -54,8 +54,8 @@ def main():
         hold_out(name)
         losses, rates, runs = healthy(name)
         log = neuneu_jax.read_log(losses.rename(columns={"loss": "val_loss"}))
-        rates = rates[rates["step"] <= 1.03 * rates["run"].map(runs["last_step"])]
-        rates = rates if len(rates) else None
+        ends = rates["run"].map(runs["last_step"]).astype(float)
+        rates = rates[rates["step"] <= 1.03 * ends] if len(rates) else None
         found = {"no history": replay(log, runs, schedule=rates)}
         parts = []
         for own, rest in list(histories(name, runs))[:: 5 if len(runs) > 100 else 1]:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from fitting.laws.diagnostics import outliers
 from fitting.laws.isoflops import find_budgets
 from fitting.plan.planning import Plan
+from fitting.predict.figures import draw_effects
 from fitting.predict.prediction import Prediction
 from fitting.reports.drawing import (
     COMPUTE,
@@ -69,7 +70,7 @@ class Figures:
 
     def contours(self, target: Plan | Prediction | None = None) -> Figure:
         """Lines of equal loss over compute and size, with the efficient frontier and the runs."""
-        fit, runs, marks = self.fit, self.fit.runs, self._marks(target)
+        fit, runs, marks = self.fit, self.fit.problem.runs, self._marks(target)
         flops = spread(runs.flops, marks["flops"], margin=3)
         sizes = spread(runs.params, marks["params"])[:, None]
         surface = self._law(sizes, flops / runs.flops_factor / sizes)
@@ -103,7 +104,7 @@ class Figures:
 
     def frontier(self, target: Plan | Prediction | None = None) -> Figure:
         """Loss against compute: the runs, and the best loss of each budget with its interval."""
-        runs, marks = self.fit.runs, self._marks(target)
+        runs, marks = self.fit.problem.runs, self._marks(target)
         flops = spread(runs.flops, marks["flops"], 15 * runs.flops.max())
         best = self._marks(self.fit.predict_best(flops))
         with new_figure() as figure:
@@ -124,12 +125,24 @@ class Figures:
             axes.legend(loc="upper right")
         return figure
 
+    def effects(self, target: Plan | Prediction | None = None) -> Figure:
+        """What each further variable is worth, at the target's size or else the largest run's."""
+        sizes = (
+            ()
+            if self.fit.runs.is_swarm
+            else (getattr(target, n, None) for n in ("params", "tokens"))
+        )
+        effects = self.fit.effects(*(None if x is None else np.max(x) for x in sizes))
+        if not effects:
+            raise InputError(f"{self.fit.runs.source} has no further variable. Give --with.")
+        return draw_effects(effects, self.fit.level)
+
     def isoflops(self) -> Figure:
         """Loss against size at fixed compute, for the table's budgets or else five of our own.
 
         Without budgets, each run is drawn on the nearest slice, moved there along the law.
         """
-        fit, runs = self.fit, self.fit.runs
+        fit, runs = self.fit, self.fit.problem.runs
         groups = find_budgets(runs)
         budgets = np.array([np.median(runs.flops[members]) for members in groups])
         moved = not groups

@@ -10,36 +10,42 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fitting.laws.diagnostics import diagnose
-from fitting.laws.forms import Law, find_law, read_pins
+from fitting.laws.forms import LAWS, Law, find_law, read_pins
 from fitting.laws.frontier import Frontier
 from fitting.laws.law_fit import LawFit
 from fitting.laws.problem import Problem, check_resampling, padded_length
 from fitting.plan import planning
+from fitting.plan.choices import Choices
 from fitting.plan.constraints import constrained
 from fitting.plan.planning import Plan
 from fitting.predict.backtests import Backtest
 from fitting.predict.calibration import Calibration
+from fitting.predict.epochs import PUBLISHED, most_epochs
 from fitting.predict.links import Link, fit_link
-from fitting.predict.posterior import Posterior
+from fitting.predict.multipliers import Effect, effects_at
+from fitting.predict.posterior import Posterior, thinned
 from fitting.predict.prediction import Basis, Prediction, predict
 from fitting.predict.priors import Prior, choose_kind, shipped_prior
 from fitting.predict.track_record import TrackRecord, smaller_parts
+from fitting.predict.unused import unused_columns
 from fitting.stats.arrays import Mask
 from fitting.stats.gauss_newton import Status
 from fitting.tables.reading import read_runs, read_targets
 from fitting.tables.runs import (
+    SPARSITY,
     UNIQUE_TOKENS,
     Runs,
     Variables,
     check_level,
-    check_variables,
     positive,
     runs_from_arrays,
 )
 from fitting.tables.scales import chance_of
 from fitting.tables.sweeps import Sweep
+from fitting.tables.variables import EPOCHS, TOTAL_PARAMS, by_name, coded, read_pairs, resolved
 from fitting.tune.tuning import tune
 from foretrain.io import InputError
+from foretrain.io.errors import listing
 from foretrain.io.numbers import Number, as_number
 from foretrain.io.paths import PathLike
 from foretrain.io.readings import refuse_reading_again
@@ -49,6 +55,7 @@ if TYPE_CHECKING:
     from fitting.figures import Figures
 
 FORMAT_VERSION = 1
+_RUNS_TO_CHECK = 1000  # For columns that are not used.
 Metrics = str | Sequence[str] | None
 
 
@@ -66,6 +73,12 @@ class Fit(LawFit):
     constants: Prior = dataclasses.field(default_factory=shipped_prior)
     sweep: Sweep | None = None
     chance: float | None = None
+    # With further variables, the law is fitted to what the runs would reach at typical values.
+    observed: Runs | None = None
+
+    @property
+    def runs(self) -> Runs:
+        return self.problem.runs if self.observed is None else self.observed
 
     def __repr__(self) -> str:
         law = ", ".join(f"{name}={value:.4g}" for name, value in self.law.items())
@@ -73,7 +86,9 @@ class Fit(LawFit):
 
     @functools.cached_property
     def warnings(self) -> list[str]:
-        return diagnose(self)
+        if self.runs.is_swarm:
+            return list(self.runs.warnings)
+        return diagnose(self, self._unused)
 
     @functools.cached_property
     def calibration(self) -> Calibration:
@@ -81,7 +96,11 @@ class Fit(LawFit):
 
     @functools.cached_property
     def predictor(self) -> Posterior | Calibration:
-        return self.calibration if self.prior is None else self._posterior(self.runs)
+        return (
+            self.calibration
+            if self.prior is None
+            else self._heeding_unused(self._posterior(self.runs))
+        )
 
     def predict(
         self,
@@ -103,10 +122,11 @@ class Fit(LawFit):
           unique_tokens: The distinct data among `tokens`. The default is the runs', if they all
             have the same, and otherwise no repetition.
           metric: One or more columns of the table to predict too, through `link`.
-          variables: The values of any others that the law takes.
+          variables: The values of the further variables, by column, such as {"experts": 64}.
         """
         level = check_level(self.level if level is None else level)
-        given = {UNIQUE_TOKENS: unique_tokens, **(variables or {})}
+        given = {UNIQUE_TOKENS: unique_tokens, **read_pairs(variables, "--set")}
+        given = resolved(self.runs, given, positive("params", params), positive("tokens", tokens))
         return predict(self._basis(metric, level), params, tokens, flops, given, level)
 
     def predict_table(
@@ -118,10 +138,22 @@ class Fit(LawFit):
 
     def predict_best(self, flops: ArrayLike) -> Prediction:
         """`predict` for the run that `plan` would choose at each budget."""
-        typical = self.typical_variables
+        typical = self.runs.typical_variables
         frontier = Frontier(self.predictor.loss, self.runs.flops_factor, variables=typical)
         params = frontier.params(budgets := positive("flops", flops))
-        return self.predict(params, frontier.tokens(budgets, params), budgets, variables=typical)
+        run = params, frontier.tokens(budgets, params), budgets, typical
+        return predict(self._basis(None, self.level), *run, self.level)
+
+    def effects(self, params: Number | None = None, tokens: Number | None = None) -> list[Effect]:
+        """What each further variable is worth to a run of this size, or else to the largest."""
+        if not (isinstance(self.predictor, Posterior) and self.predictor.effects):
+            return []
+        runs, largest = self.runs, self.runs.flops.argmax()
+        size, data = (
+            float(positive(name, getattr(runs, name)[largest] if given is None else given))
+            for name, given in (("params", params), ("tokens", tokens))
+        )
+        return effects_at(self.predictor, size, data, self.level)
 
     def plan(
         self,
@@ -142,6 +174,10 @@ class Fit(LawFit):
         tokens_per_param: Number | None = None,
         serve_tokens: Number | None = None,
         variables: Variables | None = None,
+        ranges: Variables | None = None,
+        max_total_params: Number | None = None,
+        domain_tokens: Variables | None = None,
+        max_epochs: Number | None = None,
     ) -> Plan:
         """The best run for one goal: `flops`, `hours`, `loss`, or a `target` of `metric`.
 
@@ -156,7 +192,11 @@ class Fit(LawFit):
           tokens_per_param: A fixed ratio of data to size.
           serve_tokens: What the model will process once trained, at a third of the cost of
             training on them. A budget then pays for both, and a wanted loss minimises their sum.
-          variables: The values of any others that the law takes.
+          variables: Values to hold, by column. The plan chooses those of the other variables.
+          ranges: The lowest and highest value to choose from, by column. By default, the runs'.
+          max_total_params: Of a mixture of experts.
+          domain_tokens: The data that each domain of a mixture has.
+          max_epochs: The most passes over `unique_tokens`, or over a domain: 4 by default.
         """
         counts_repeats = self.prior is not None or self.problem.law.uses_unique_tokens
         if unique_tokens is not None and not counts_repeats:
@@ -166,13 +206,22 @@ class Fit(LawFit):
             )
         limits = {"max_tokens": max_tokens, "factor": flops_factor, "serve_tokens": serve_tokens}
         limits |= {"params": params, "max_params": max_params, "tokens_per_param": tokens_per_param}
-        held = check_variables({UNIQUE_TOKENS: unique_tokens, **(variables or {})})
+        held = {UNIQUE_TOKENS: unique_tokens, **read_pairs(variables, "--set")}
+        held = coded(self.runs, by_name(self.runs, held))
+        if {EPOCHS, TOTAL_PARAMS} & held.keys():
+            raise InputError(
+                "A plan chooses the epochs and the total parameters. Limit them with "
+                "--unique-tokens, --max-epochs or --max-total-params."
+            )
+        if max_epochs is not None and not (domain_tokens or UNIQUE_TOKENS in held):
+            raise InputError("--max-epochs needs --unique-tokens or --domain-tokens.")
+        choices = Choices.of(self.runs, ranges, domain_tokens, max_epochs, max_total_params)
         free = Frontier(self.predictor.loss, self.runs.flops_factor, variables=held)
         frontier = constrained(free, limits)
         hardware = planning.Hardware.of(accelerator, as_number(utilisation, "utilisation"))
         goals = {"flops": flops, "hours": hours, "loss": loss, "target": target}
         level = check_level(self.level if level is None else level)
-        plan = planning.plan(self._basis(metric, level), frontier, hardware, goals, level)
+        plan = planning.plan(self._basis(metric, level), frontier, choices, hardware, goals, level)
         if self.sweep is None or not plan.reachable:
             return plan
         tuning = tune(self.sweep, params=plan.params, tokens=plan.tokens, level=level)
@@ -188,8 +237,9 @@ class Fit(LawFit):
 
     def part(self, keep: NDArray[Any]) -> Self:
         """The same law, objective and prior fitted afresh, without resamples, to a mask of runs."""
-        problem = dataclasses.replace(self.problem, runs=self.runs.select(keep))
+        problem = dataclasses.replace(self.problem, runs=self.problem.runs.select(keep))
         prior = {name: getattr(self, name) for name in ("prior", "constants", "chance")}
+        prior["observed"] = self.observed and self.observed.select(keep)
         return self._of(problem, 0, self.resampling, 0, self.level, **prior)
 
     @functools.cached_property
@@ -207,7 +257,7 @@ class Fit(LawFit):
     @property
     def plot(self) -> "Figures":
         """Matplotlib figures: `fit.plot.contours()`, `.frontier()`, `.isoflops()`, `.residuals()`,
-        `.degeneracies()`, `.backtest()` and `.metric(column)`."""
+        `.degeneracies()`, `.backtest()`, `.effects()` and `.metric(column)`."""
         from fitting.figures import Figures  # Matplotlib is slow to import.
 
         return Figures(self)
@@ -260,6 +310,18 @@ class Fit(LawFit):
 
     def _posterior(self, runs: Runs) -> Posterior:
         return Posterior.of(runs, self.constants, choose_kind(runs, self.prior), self.chance)
+
+    @functools.cached_property
+    def _unused(self) -> tuple[str, ...]:
+        """The predictor has looked for such columns, if it was needed. Else the law does."""
+        if isinstance(predictor := vars(self).get("predictor"), Posterior):
+            return predictor.unused.warnings
+        return unused_columns(self.runs, -self.residuals).warnings
+
+    def _heeding_unused(self, posterior: Posterior) -> Posterior:
+        runs = thinned(self.runs, _RUNS_TO_CHECK)
+        residuals = np.log(runs.loss / posterior.loss(runs.params, runs.tokens, runs.variables))
+        return dataclasses.replace(posterior, unused=unused_columns(runs, residuals))
 
     def _backtest(self, reach: float, part: Mask) -> Backtest:
         earlier, later = self.part(part), self.runs.select(~part)
@@ -316,7 +378,7 @@ def fit(
       resampling: "bootstrap", or "subsample" for the ParticleViT paper's 80% subsets.
       level: The probability of intervals.
       seed: Of the resampling.
-      variables: Each run's values of any others that the law takes. A table has them as columns.
+      variables: Each run's values of further variables, by name. For a table, see `read_runs`.
       chance: What an untrained model scores, such as ln K for K classes. Predictions stay better.
       reading: For a table, the options of `read_runs`, such as `where` and `loss_column`.
     """
@@ -333,12 +395,20 @@ def fit(
     if isinstance(runs, Runs):
         refuse_reading_again(reading)
     else:
-        runs = read_runs(runs, variables=form.variables, **reading)
+        runs = read_runs(runs, **with_those_of(form, reading))
     check_resampling(count := as_number(resamples, "resamples"), resampling, seed)
     by_law = law is not None or bool(pin)
     if by_law and prior is not None:
         raise InputError("A named law or a pin predicts by that law alone. Leave out --prior.")
+    if by_law and (more := set(runs.further_variables) - {*form.variables, SPARSITY}):
+        raise InputError(
+            f"The {form.name} law has no place for {listing(sorted(more))}. Leave out --law and "
+            "--pin, and the predictor will use them."
+        )
     delta, pins = float(positive("delta", delta)), form.pins(read_pins(pin or {}))
+    if form is LAWS["data-constrained"] and most_epochs(runs) < 1.03:
+        note = "No run repeats its data, so R_D and R_N are those of Muennighoff et al. (2023)."
+        pins, runs = PUBLISHED | pins, dataclasses.replace(runs, notes=(*runs.notes, note))
     problem = Problem(form, runs, objective, delta, pins, padded_length(len(runs)))
     if len(runs) > 1 and np.ptp(runs.loss) <= 1e-9 * runs.loss.max():
         raise InputError(
@@ -348,5 +418,21 @@ def fit(
     kind = None if by_law else choose_kind(runs, prior)
     level = check_level(level)
     ceiling = chance_of(runs, None if chance is None else as_number(chance, "chance"))
-    more = {"prior": kind, "sweep": sweep, "chance": ceiling}
-    return Fit._of(problem, int(count), resampling, seed, level, **more)
+    settings = {"prior": kind, "sweep": sweep, "chance": ceiling}
+    if kind is None or not runs.further_variables:
+        return Fit._of(problem, int(count), resampling, seed, level, **settings)
+    posterior = Posterior.of(runs, shipped_prior(), kind, ceiling)
+    sizes = runs.params, runs.tokens
+    usual = posterior.loss(*sizes, {UNIQUE_TOKENS: runs.unique_tokens})
+    adjusted = runs.loss * usual / posterior.loss(*sizes, runs.variables)
+    problem = dataclasses.replace(problem, runs=dataclasses.replace(runs, loss=adjusted))
+    found = Fit._of(problem, int(count), resampling, seed, level, observed=runs, **settings)
+    vars(found)["predictor"] = found._heeding_unused(posterior)
+    return found
+
+
+def with_those_of(law: Law | None, reading: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `read_runs`, which then also reads the variables that a law takes."""
+    using = reading.get("using") or ()
+    own = [name for name in (law.variables if law else ()) if name != UNIQUE_TOKENS]
+    return {**reading, "using": [*([using] if isinstance(using, str) else using), *own]}

@@ -37,6 +37,7 @@ def write_report(
         tuning=plan and plan.tuning,
         answers=answers,
         warnings=[*cautions, *fit.warnings],
+        has_effects=bool(getattr(fit.predictor, "effects", None)),
         law=of_fit(fit),
         backtests=of_backtests(fit.backtests, fit.level),
     )

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fitting.fits import Fit, fit
+from fitting.fits import Fit, fit, with_those_of
 from fitting.laws.forms import find_law
 from fitting.plan.planning import Plan
 from fitting.predict.backtests import Backtest
@@ -22,12 +22,22 @@ def predict(runs: Table, *, at: TableLike | None = None, **options: Any) -> Pred
 
     The options are those of `Fit.predict`, `fit` and `read_runs`.
     """
-    check_target(options.get("params"), options.get("tokens"), at)
+    if at is not None or not (options.get("mixture") or options.get("using")):
+        check_target(options.get("params"), options.get("tokens"), at)
     if at is None:
         target = _take(options, Fit.predict)
-        return _fit(runs, options).predict(**target)
+        return predict_one(_fit(runs, options), **target)
     asked = _take(options, Fit.predict_table)
     return _fit(runs, options).predict_table(at, **asked)
+
+
+def predict_one(result: Fit, params: Any = None, tokens: Any = None, **options: Any) -> Prediction:
+    """Runs of one size need no size to be given."""
+    if result.runs.is_swarm:
+        params = result.runs.params[0] if params is None else params
+        tokens = result.runs.tokens[0] if tokens is None else tokens
+    check_target(params, tokens, None)
+    return result.predict(params, tokens, **options)
 
 
 def plan(runs: Table, **options: Any) -> Plan:
@@ -40,7 +50,7 @@ def plan(runs: Table, **options: Any) -> Plan:
     if isinstance(runs, Runs | Sweep):
         return _fit(runs, settings | options).plan(**goal, **factor)
     settings["law"] = law = settings.get("law") and find_law(settings["law"])
-    table = read_ladder_or_sweep(runs, variables=law.variables if law else (), **factor, **options)
+    table = read_ladder_or_sweep(runs, **factor, **with_those_of(law, options))
     return _fit(table, settings).plan(**goal)
 
 

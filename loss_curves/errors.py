@@ -160,7 +160,7 @@ def outlook(curve: Curve, steps: Floats, history: History, constants: Constants)
     staged, fit = whole.at(slice(_STAGES)), whole.at(slice(_STAGES, None))
     log_loss, variance = fit.log_loss, variance_of(inputs_of([curve], [fit]), constants)[:, 0]
     error, unexplained = _own_backtest(curve, fit.level, steps, constants)
-    scale, leans_on = 1.0, {}
+    scale, leans_on = np.ones(len(steps)), {}
 
     def at_steps(values: Floats) -> Floats:
         return np.interp(steps / end, stages, values)

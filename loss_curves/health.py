@@ -191,7 +191,8 @@ def of_runs(log: Log, name: str, series: dict[str, Series]) -> dict[str, Health]
             if trains and finding.state == HEALTHY and own.state == DIVERGED and not own.is_abrupt:
                 own = own._replace(state=RISING)  # It overfits.
             signs.append(_from_another_loss(task, finding, other))
-        signs += [_from_gradients(log, run, last_losses[run]), _silence(log, run, step)]
+        if last_losses[run] == log.settings.last_losses.get(run):  # Or the caller cut it short.
+            signs += [_from_gradients(log, run, last_losses[run]), _silence(log, run, step)]
         order = [DIVERGED, STALLED, SPIKING, RISING, STEPPED, HEALTHY]
         worst = min(filter(None, [own, *signs]), key=lambda sign: order.index(sign.state))
         found[run] = dataclasses.replace(health, finding=worst)

@@ -60,7 +60,7 @@ def find_jumps(step: np.ndarray, log_loss: np.ndarray) -> Iterator[Jump]:
     falls = -sizes > np.maximum(np.maximum(noise, _LEAST_FALL), -2 * usual * gaps)
     falls[:2] = False  # A run's first values fall in any way.
     usable = np.ones(len(blocks.time), bool)  # On the present level, and in no spike.
-    for at in np.flatnonzero(rises | falls) + 1:
+    for at in (np.flatnonzero(rises | falls) + 1).tolist():
         if at <= done:
             continue
         kind, stop, size = _outcome(blocks, at, *_before(blocks, at, usable))

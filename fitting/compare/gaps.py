@@ -114,7 +114,9 @@ def kernel(settings: Hyperparameters, prior: GapPrior, size: float) -> gp.Kernel
         gp.Term(gp.constant, fading(1)),
         gp.Term(gp.linear(*_SIZES, of=levelling), fading(settings.trend)),
         gp.Term(gp.linear(*_SIZES), fading(settings.steady)),
-        gp.Term(gp.matern(**dict.fromkeys(_SIZES, prior.misfit_length)), fading(settings.misfit)),
+        gp.Term(
+            gp.matern(None, **dict.fromkeys(_SIZES, prior.misfit_length)), fading(settings.misfit)
+        ),
         gp.Term(gp.exponential(log_params=prior.by_size_length), fading(settings.by_size)),
     ]
 

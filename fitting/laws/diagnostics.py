@@ -1,6 +1,6 @@
 """Reasons to distrust a fit, in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ def _misfit(fit: LawFit) -> Iterator[str]:
     if missed > _MISFIT:
         repeats = runs.unique_tokens is not None and np.any(runs.unique_tokens < runs.tokens)
         remedy = (
-            "These runs repeat their data: try --law data-constrained."
+            "These runs repeat their data. Predictions allow for it. So does --law data-constrained."
             if repeats and not fit.problem.law.uses_unique_tokens
             else "Look at the residuals, and leave out runs of another recipe with --where."
         )
@@ -131,6 +131,7 @@ def _isoflops(fit: LawFit) -> Iterator[str]:
             )
 
 
-def diagnose(fit: LawFit) -> list[str]:
-    checks = (_misfit, _sweep, _design, _bounds, _solver, _isoflops)
-    return [*fit.runs.warnings, *(message for check in checks for message in check(fit))]
+def diagnose(fit: LawFit, unused: Sequence[str]) -> list[str]:
+    """`unused` are warnings of columns that matter, which would also explain a misfit."""
+    checks = (*(() if unused else (_misfit, _sweep)), _design, _bounds, _solver, _isoflops)
+    return [*fit.runs.warnings, *unused, *(message for check in checks for message in check(fit))]

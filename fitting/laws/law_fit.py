@@ -112,14 +112,14 @@ class LawFit:
     @property
     def r_squared(self) -> float | None:
         """The share of the variance of the loss itself that the law explains."""
-        loss = self.runs.loss
+        loss = self.problem.runs.loss
         misses = loss * np.expm1(self.residuals)
         return float(1 - np.mean(misses**2) / np.var(loss)) if np.ptp(loss) else None
 
     @functools.cached_property
     def isoflops(self) -> IsoFlops | None:
         """A cross-check of the best size, if the runs were trained at several fixed budgets."""
-        return fit_isoflops(self.runs)
+        return fit_isoflops(self.problem.runs)
 
     def loss(
         self,

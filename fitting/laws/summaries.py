@@ -27,6 +27,11 @@ def of_fit(fit: LawFit) -> Summary:
         f"Objective ({fit.problem.objective}) {fit.objective:.7g}. The law misses the median run "
         f"by {np.median(np.abs(fit.residuals)):.2%}."
     ]
+    if fit.runs is not fit.problem.runs:
+        remarks.append(
+            "Each run was first moved to typical values of the variables. The intervals leave out "
+            "the uncertainty of that."
+        )
     if fit.derived:
         remarks.append(f"The pivot is N = {count(fit.pivot[0])}, D = {count(fit.pivot[1])}.")
     if fit.isoflops is not None:

@@ -4,6 +4,7 @@ The predictor is taken as normal, so the gain from a run is known before its los
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from fitting.laws.frontier import Frontier
 from fitting.predict.calibration import Calibration
 from fitting.predict.posterior import Posterior
 from fitting.stats.arrays import Floats
-from fitting.tables.runs import Runs
+from fitting.tables.runs import UNIQUE_TOKENS, Runs
+from fitting.tables.variables import as_shown
 
 _COUNT = 3
 # A suggested run may cost this many times the largest fitted run, but only this share of the plan.
@@ -28,6 +30,7 @@ class NextRun:
     flops: float
     loss_narrowing: float
     size_narrowing: float
+    variables: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def _candidates(runs: Runs, frontier: Frontier, most: float) -> Floats:
@@ -45,6 +48,20 @@ def _candidates(runs: Runs, frontier: Frontier, most: float) -> Floats:
     return grid[:, balanced & affordable & (data <= frontier.max_tokens)]
 
 
+def _variables(runs: Runs, frontier: Frontier, data: Floats, tokens: float) -> dict[str, Floats]:
+    """For the candidates, and then three times the plan's. Every other candidate has the plan's
+    too, and the rest those of one of the runs. Each has as many epochs as the plan."""
+    count, found = len(data), {}
+    rows = np.random.default_rng(0).integers(len(runs), size=count)
+    for name, planned in frontier.variables.items():
+        if name == UNIQUE_TOKENS:
+            own = data * planned / tokens
+        else:
+            own = np.where(np.arange(count) % 2, runs.variables[name][rows], planned)
+        found[name] = np.r_[own, [planned] * 3]
+    return found
+
+
 def suggest_runs(
     predictor: Posterior | Calibration, frontier: Frontier, params: float, tokens: float
 ) -> tuple[NextRun, ...]:
@@ -57,8 +74,9 @@ def suggest_runs(
     # The best size is as uncertain as the slope of the loss along the planned budget.
     shifts = np.array([1, 1.1, 1 / 1.1])
     answers = np.pad([[1, 0, 0], [0, 1, -1]], ((0, 0), (count, 0)))
+    variables = _variables(predictor.runs, frontier, data, tokens)
     covariance, noise = predictor.covariance(
-        np.append(sizes, params * shifts), np.append(data, tokens / shifts), frontier.variables
+        np.append(sizes, params * shifts), np.append(data, tokens / shifts), variables
     )
     if not covariance.any():  # Every coefficient is pinned.
         return ()
@@ -76,7 +94,10 @@ def suggest_runs(
         open_[best] = False
         covariance = covariance - np.outer(covariance[best], covariance[best]) / surprise[best]
         narrowings = (1 - np.sqrt(variances() / before)).clip(0, 1)
-        suggestions.append(
-            NextRun(*map(float, (sizes[best], data[best], costs[best], *narrowings)))
+        own = {name: values[best] for name, values in variables.items()}
+        shown = as_shown(predictor.runs, own, sizes[best], data[best])
+        size, tokens, cost, of_loss, of_size = map(
+            float, (sizes[best], data[best], costs[best], *narrowings)
         )
+        suggestions.append(NextRun(size, tokens, cost, of_loss, of_size, shown))
     return tuple(suggestions)

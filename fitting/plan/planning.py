@@ -10,9 +10,12 @@ import numpy as np
 from fitting.laws.frontier import Frontier, crossing
 from fitting.laws.targets import require_budget
 from fitting.plan.best_size import size_ranges, size_warnings
+from fitting.plan.choices import Choices, Gain
 from fitting.plan.constraints import Constraints
 from fitting.plan.next_runs import NextRun, suggest_runs
+from fitting.predict import trust
 from fitting.predict.links import MetricPrediction
+from fitting.predict.posterior import Posterior
 from fitting.predict.prediction import Basis, Prediction, predict
 from fitting.predict.track_record import TrackRecord
 from fitting.stats.arrays import Floats
@@ -45,6 +48,8 @@ class Plan:
       flops: Of training. `total_flops` adds the `serving_flops`, and is what a budget pays for.
       constraints: What they cost, if there are any.
       lr, batch: For a sweep, those of the `tuning` of this run.
+      variables, mixture: The value of each further variable, and the weights, by column.
+      gain: Of those that the plan chose, over the obvious choice.
     """
 
     reachable: bool
@@ -77,6 +82,9 @@ class Plan:
     lr: float | None = None
     batch: float | None = None
     tuning: Tuning | None = None
+    variables: dict[str, Any] = dataclasses.field(default_factory=dict)
+    mixture: dict[str, float] = dataclasses.field(default_factory=dict)
+    gain: Gain | None = None
     level: float
     accelerator: str
     utilisation: float
@@ -136,15 +144,66 @@ def _budgets_for(
     return flops, low, crossing(lambda budgets: outcomes(budgets)[2] <= goal, flops, most)
 
 
+def _common(basis: Basis, frontier: Frontier, hardware: Hardware, level: float) -> dict[str, Any]:
+    return {
+        "predictor": basis.predictor.name,
+        "track_record": basis.track_record,
+        "quantity": basis.quantity,
+        "level": level,
+        "accelerator": hardware.name,
+        "utilisation": hardware.utilisation,
+        "flops_per_hour": hardware.flops_per_hour,
+        "flops_factor": frontier.factor,
+    }
+
+
+def _choices(
+    predictor: Any, choices: Choices, limits: Frontier, chosen: Frontier, flops: float, level: float
+) -> dict[str, Any]:
+    shown = choices.shown(chosen.variables, *choices.run(chosen, flops))
+    mixture = {name: shown.pop(name) for name in choices.runs.mixture}
+    can_tell = isinstance(predictor, Posterior)
+    gain = choices.gain(predictor, limits, chosen, flops, level) if can_tell else None
+    return {"variables": shown, "mixture": mixture, "gain": gain}
+
+
+def _for_a_swarm(
+    basis: Basis,
+    limits: Frontier,
+    choices: Choices,
+    hardware: Hardware,
+    goals: dict[str, Any],
+    level: float,
+) -> Plan:
+    """Only the variables are chosen. The size and the loss are the swarm's own."""
+    if goals.keys() & {"loss", "target"}:
+        raise InputError(f"{trust.ONE_SIZE} Leave out the goal to get the best choice.")
+    predictor: Any = basis.predictor
+    frontier = choices.chosen(predictor, limits, flops := float(choices.runs.flops[0]))
+    at = predict(basis, *choices.run(frontier, flops), None, frontier.variables, level)
+    numbers = ("params", "tokens", "flops", "loss", "low", "high", "law_loss")
+    return Plan(
+        reachable=True,
+        warnings=at.warnings,
+        metrics=at.metrics,
+        **{name: float(getattr(at, name)) for name in numbers},  # type: ignore[arg-type]
+        **_choices(predictor, choices, limits, frontier, flops, level),
+        **_common(basis, frontier, hardware, level),
+    )
+
+
 @one_thread()
 def plan(
     basis: Basis,
     frontier: Frontier,
+    choices: Choices,
     hardware: Hardware,
     goals: dict[str, Any],
     level: float,
 ) -> Plan:
     given = {name: as_number(value, name) for name, value in goals.items() if value is not None}
+    if choices.runs.is_swarm and isinstance(basis.predictor, Posterior):
+        return _for_a_swarm(basis, frontier, choices, hardware, given, level)
     if len(given) != 1:
         raise InputError(
             "Give exactly one goal: a budget as --flops or --hours, a wanted --loss, or a --metric "
@@ -156,17 +215,13 @@ def plan(
     elif len(basis.links) != 1 or not np.isfinite(goal):
         raise InputError("A --target is a finite value of a metric. Name it with one --metric.")
     predictor = basis.predictor
-    common: dict[str, Any] = {
-        "predictor": predictor.name,
-        "track_record": basis.track_record,
-        "quantity": basis.quantity,
-        "level": level,
-        "accelerator": hardware.name,
-        "utilisation": hardware.utilisation,
-        "flops_per_hour": hardware.flops_per_hour,
-        "flops_factor": frontier.factor,
-    }
+    common, limits = _common(basis, frontier, hardware, level), frontier
     warnings, bounds = [], dict[str, Any]()
+
+    def chosen(flops: float) -> Frontier:
+        if not isinstance(predictor, Posterior):
+            return choices.within_limits(limits, limits.variables)
+        return choices.chosen(predictor, limits, flops)
 
     if kind in ("flops", "hours"):
         flops = float(goal * (hardware.flops_per_hour if kind == "hours" else 1))
@@ -176,6 +231,7 @@ def plan(
                 f"A budget of {flops:g} FLOPs leaves nothing to train on, at this size and with "
                 "these tokens to serve. Raise it, or ask for a --loss."
             )
+        frontier = chosen(flops)
     else:
         watched = basis if kind == "target" else dataclasses.replace(basis, links=())
         rises = watched.links[0].rises_with_loss if watched.links else basis.scale.better == "lower"
@@ -193,7 +249,11 @@ def plan(
 
         least, most = 100 * frontier.factor, _FURTHEST * float(predictor.runs.flops.max())
         most += frontier.serving(max(frontier.min_params, float(frontier.free.params(most))))
-        budgets = _budgets_for(outcomes, sign * goal, least, most)
+        budgets: Any = [float(predictor.runs.flops.max())]
+        # The variables depend on the budget, which depends on them.
+        for _ in range(3 if choices.runs.further_variables else 1):
+            frontier = chosen(budgets[0] if budgets else most)
+            budgets = _budgets_for(outcomes, sign * goal, least, most)
         if budgets is None:
             best = sign * outcomes(np.array([most]))[0, 0]
             capped = " and these constraints" * frontier.is_constrained
@@ -234,7 +294,7 @@ def plan(
         serving_flops=serving,
         total_flops=training + serving,
         constraints=Constraints.of(frontier, params, tokens, basis.scale)
-        if frontier.is_constrained
+        if limits.is_constrained
         else None,
         loss=float(at.loss),
         low=float(at.low),
@@ -246,6 +306,7 @@ def plan(
         metric=at.metric,
         metrics=at.metrics,
         next_runs=suggest_runs(predictor, frontier, params, tokens),
+        **_choices(predictor, choices, limits, frontier, flops, level),
         law_loss=float(at.law_loss),
         diverged=at.diverged,
         weights=dict(at.weights),

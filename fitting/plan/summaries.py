@@ -5,7 +5,7 @@ from typing import Any
 
 from fitting.plan.planning import Plan
 from fitting.predict.summaries import BY_THE_LAW, grounds
-from fitting.reports.wording import Summary, compute, count, span_text
+from fitting.reports.wording import Summary, compute, count, span_text, value_text, variables_text
 from fitting.tune.summaries import of_tuning
 
 
@@ -16,6 +16,8 @@ def _hours(hours: float) -> str:
 def of_plan(plan: Plan) -> list[Summary]:
     if not plan.reachable:
         return [Summary(plan.warnings[0])]
+    if plan.params_range is None:  # The runs are of one size.
+        return _of_choices(plan)
     at = plan.to_dict()
     flops_span = hours_span = ""
     if plan.flops_low is not None:
@@ -48,6 +50,7 @@ def of_plan(plan: Plan) -> list[Summary]:
     if smallest == largest:  # A constraint has fixed the size.
         rows[0], remarks = (*rows[0][:2], ""), remarks[1:]
     summaries = [Summary(lead, ("", "plan", f"{100 * plan.level:g}% interval"), rows, remarks)]
+    summaries += _of_choices(plan)
     summaries += [_of_constraints(at)] if plan.constraints else []
     summaries += [of_tuning(plan.tuning)] if plan.tuning else []
     if plan.next_runs:
@@ -55,18 +58,43 @@ def of_plan(plan: Plan) -> list[Summary]:
             (
                 *(count(run.params), count(run.tokens), compute(run.flops)),
                 *(f"{share:.1%}" for share in (run.loss_narrowing, run.size_narrowing)),
+                *[variables_text(run.variables)] * bool(run.variables),
             )
             for run in plan.next_runs
         ]
         summaries.append(
             Summary(
                 "These small runs would narrow the answer most for their cost.",
-                ("params", "tokens", "FLOPs", "narrows loss by", "narrows size by"),
+                (
+                    "params",
+                    "tokens",
+                    "FLOPs",
+                    "narrows loss by",
+                    "narrows size by",
+                    *["with"] * bool(plan.next_runs[0].variables),
+                ),
                 suggestions,
                 ["Narrowings add up down the list, and count only what more runs can settle."],
             )
         )
     return summaries
+
+
+def _of_choices(plan: Plan) -> list[Summary]:
+    rows = [(name, value_text(value)) for name, value in plan.variables.items()]
+    rows += [(name, f"{weight:.1%}") for name, weight in plan.mixture.items()]
+    lead, gain = "Its further variables:", plan.gain
+    if gain is not None:
+        worth = (
+            f" That is worth {gain.compute_ratio:.2g} times the compute."
+            if gain.compute_ratio
+            else ""
+        )
+        lead = (
+            f"These choices lower the loss by {gain.gain:.1%} ({100 * plan.level:g}% interval "
+            f"{gain.low:.1%} to {gain.high:.1%}) against {gain.obvious}.{worth}"
+        )
+    return [Summary(lead, ("variable", "plan"), rows)] * bool(rows)
 
 
 def _of_constraints(plan: dict[str, Any]) -> Summary:

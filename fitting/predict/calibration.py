@@ -65,7 +65,7 @@ class Calibration:
         refits = problem.resample(x, _REFITS, "bootstrap", seed=0).x
         effects = _effects(problem, x, runs.params, runs.tokens, runs.variables)
         plain = dataclasses.replace(
-            runs, loss=runs.loss / effects, unique_tokens=None, variables={}
+            runs, loss=runs.loss / effects, unique_tokens=None, variables={}, labels={}, mixture=()
         )
         return cls(problem, noise, refits, x, fit_posterior(plain))
 

@@ -9,6 +9,8 @@ from fitting.tables.runs import UNIQUE_TOKENS, Runs, as_variables
 
 # The paper's R*: all further passes together are worth this many of the first.
 WORTH_OF_REPEATS = 15.4
+PUBLISHED = {"R_D": WORTH_OF_REPEATS, "R_N": 5.3}  # The second is the same for excess parameters.
+MOST_USEFUL_EPOCHS = 32  # Beyond it, some runs overfit badly.
 _SAME = 0.03
 
 

@@ -6,6 +6,8 @@ The law's coefficients have a normal prior. The misfit and the transient are Gau
 the noise follows Student's t. The inputs are `log_params`, `log_tokens`, and the `excess` of
 ln(loss) that a pilot fit expects. Like ln(loss) here, all are measured from the best runs. The
 pilot also gives `on_plateau`, from 0 for a run that has left the plateau to 1.
+
+Further variables add two processes: their linear `effects`, and what those leave at a `position`.
 """
 
 import dataclasses
@@ -16,11 +18,14 @@ import numpy as np
 
 from fitting.predict.priors import Hyperparameters, Prior
 from fitting.stats.arrays import Array, Floats, Inputs
-from fitting.stats.gaussian_process import GaussianProcess, Kernel, Term, matern
+from fitting.stats.gaussian_process import GaussianProcess, Kernel, Term, dot, matern
 from fitting.stats.intervals import DEGREES_OF_FREEDOM
 from fitting.stats.laplace import Gaussian, Normal, fit_laplace, student_weights
 
 _EM_ROUNDS = 3
+_LARGE_EFFECT, _AWAY = 0.05, 0.4  # In ln(loss), and in position.
+# In ln(loss), for each factor of e by which repeated data is discounted: some runs then overfit.
+MISS_BY_DISCOUNT = 0.15
 _LEAST_NOISE = 0.2  # On a plateau, as a share of the noise below it.
 
 
@@ -82,8 +87,20 @@ def kernel(settings: Hyperparameters, prior: Prior, largest_excess: float) -> Ke
         share = -np.expm1(-at["excess"].clip(0, max(largest_excess, 0)))
         return settings.transient * (share / prior.transient_share) ** 3
 
-    smooth = matern(log_params=prior.misfit_length, log_tokens=prior.misfit_length)
-    return [Term(smooth, lambda _: settings.misfit), Term(smooth, transient)]
+    def interaction(at: Inputs) -> Floats:
+        """What a parabola leaves of an effect grows with the effect. At the best runs' values
+        there is none, or it would stand in for the misfit."""
+        away = np.minimum(np.linalg.norm(at["position"], axis=0) / _AWAY, 1)
+        own = settings.interaction * away * (1 + np.abs(at["effect"]) / _LARGE_EFFECT)
+        return own + MISS_BY_DISCOUNT * at["discount"]
+
+    lengths = {"log_params": prior.misfit_length, "log_tokens": prior.misfit_length}
+    smooth = matern(None, **lengths)
+    terms = [Term(smooth, lambda _: settings.misfit), Term(smooth, transient)]
+    if settings.interaction.any():
+        terms.append(Term(dot("effects"), lambda _: np.ones_like(settings.misfit)))
+        terms.append(Term(matern("position", **lengths), interaction))
+    return terms
 
 
 def noise_variance(settings: Hyperparameters, at: Inputs) -> Floats:
@@ -91,8 +108,9 @@ def noise_variance(settings: Hyperparameters, at: Inputs) -> Floats:
 
     Runs on a plateau agree with each other, however well they were trained.
     """
-    growth = 1 + settings.noise_growth * at["excess"].clip(0)
-    return (settings.noise * growth * (1 - at["on_plateau"]).clip(_LEAST_NOISE)) ** 2
+    growth = 1 + settings.noise_growth * (at["excess"].clip(0) + np.abs(at.get("effect", 0)))
+    own = settings.noise * growth * (1 - at["on_plateau"]).clip(_LEAST_NOISE)
+    return own**2 + (MISS_BY_DISCOUNT / 2 * at.get("discount", 0)) ** 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,7 +154,7 @@ class LossModel:
         return cls(settings, x, x_covariance, log_evidence, process)
 
     def select(self, kept: Any) -> Self:
-        settings = Hyperparameters(*(values[kept] for values in self.settings))
+        settings = self.settings.select(kept)
         x, covariance, evidence = self.x[kept], self.x_covariance[kept], self.log_evidence[kept]
         return type(self)(settings, x, covariance, evidence, self.process.select(kept))
 

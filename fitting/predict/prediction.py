@@ -17,6 +17,8 @@ from fitting.predict.track_record import TrackRecord, smaller_parts
 from fitting.stats.arrays import Array, Floats
 from fitting.stats.threads import one_thread
 from fitting.tables.runs import (
+    UNIQUE_TOKENS,
+    Runs,
     Variables,
     check_level,
     check_variables,
@@ -24,6 +26,7 @@ from fitting.tables.runs import (
     positive,
 )
 from fitting.tables.scales import Scale
+from fitting.tables.variables import as_shown
 from foretrain.io import InputError
 
 _NUMBERS = ("params", "tokens", "flops", "loss", "low", "high", "reach")
@@ -58,6 +61,7 @@ class Prediction:
       diverged: The names of the runs that were left out because they look diverged.
       quantity: What `loss` is: "loss", or the column's name if it is an accuracy.
       weights: The probability of each of the prior's laws, given the runs.
+      variables: The new runs', coded as those of the `fitted` runs are.
     """
 
     params: Array
@@ -78,6 +82,8 @@ class Prediction:
     diverged: tuple[str, ...] = ()
     quantity: str = "loss"
     weights: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    variables: Variables = dataclasses.field(default_factory=dict, repr=False)
+    fitted: Runs | None = dataclasses.field(default=None, repr=False)
 
     @property
     def law_differs(self) -> bool:
@@ -86,6 +92,9 @@ class Prediction:
 
     def to_dict(self) -> dict[str, Any]:
         rows = _rows({name: getattr(self, name) for name in (*_NUMBERS, "law_loss")})
+        if self.fitted is not None and self.fitted.further_variables:
+            for row, own in zip(rows, _rows(dict(self.variables)) or [{}] * len(rows), strict=True):
+                row["variables"] = as_shown(self.fitted, own, row["params"], row["tokens"])
         for metric in self.metrics:
             ends = _rows({"value": metric.value, "low": metric.low, "high": metric.high})
             for row, own in zip(rows, ends, strict=True):
@@ -167,6 +176,15 @@ def predict(
     cost = arrays.get("flops", fit.runs.flops_factor * size * data)
     variables = {name: arrays[name] for name in variables}
 
+    runs, about_variables = fit.runs, []
+    if runs.is_swarm and isinstance(predictor, Posterior):
+        size, data, cost = (
+            np.full(np.shape(size), x[0]) for x in (runs.params, runs.tokens, runs.flops)
+        )
+        about_variables.append(trust.ONE_SIZE)
+    if isinstance(predictor, Posterior):
+        about_variables += [*predictor.unused.warnings, *trust.untried_values(runs, variables)]
+
     loss = predictor.loss(size, data, variables)
     if not np.all(np.isfinite(loss) & (loss > 0)):
         raise InputError(
@@ -178,12 +196,20 @@ def predict(
     reach = 10 ** decades_beyond(predictor.runs, size, data, cost)
 
     unchecked = _unchecked(basis)
-    warnings = [*unchecked, *trust.cautions(predictor.runs, size, data, reach)]
+    warnings = [
+        *about_variables,
+        *unchecked * (not runs.is_swarm),
+        *trust.cautions(predictor.runs, size, data, reach),
+    ]
     warnings += basis.track_record.warnings if basis.track_record else []
     diverged = predictor.diverged if isinstance(predictor, Posterior) else None
     warnings += [] if diverged is None else trust.about_diverged(diverged)
     warnings += _about_epochs(basis, data, variables)
     metrics = tuple(link.carry(loss, low, high, level) for link in basis.links)
+    law_loss = fit.loss(size, data, variables=variables)
+    if isinstance(predictor, Posterior) and runs.further_variables:
+        typical = {UNIQUE_TOKENS: variables.get(UNIQUE_TOKENS)}
+        law_loss = loss if runs.is_swarm else law_loss * loss / predictor.loss(size, data, typical)
     unscaled = basis.scale.from_loss
     loss, (low, high) = unscaled(loss), np.sort([unscaled(low), unscaled(high)], axis=0)
     numbers = zip(_NUMBERS, (size, data, cost, loss, low, high, reach), strict=True)
@@ -195,7 +221,9 @@ def predict(
         metric=metrics[0] if metrics else None,
         warnings=warnings + [message for link in basis.links for message in link.warnings],
         predictor=predictor.name,
-        law_loss=unscaled(fit.loss(size, data, variables=variables)),
+        law_loss=unscaled(law_loss),
+        variables=variables,
+        fitted=runs,
         metrics=metrics,
         track_record=basis.track_record,
         diverged=() if diverged is None else tuple(diverged.names),

@@ -60,12 +60,16 @@ class Hyperparameters(NamedTuple):
     noise_growth: Floats
     misfit: Floats
     transient: Floats
+    interaction: Floats  # What the variables' linear effects leave. It is 0 without variables.
+
+    def select(self, kept: Any) -> "Hyperparameters":
+        return Hyperparameters(*(values[kept] for values in self))
 
     @classmethod
     def of(cls, *settings: tuple[Any, ...]) -> "Hyperparameters":
-        """Each setting is a `LawPrior`, and then the other fields."""
+        """Each setting is a `LawPrior`, and then the other fields but the last."""
         laws = np.array([[(VAGUE | law)[name] for name in VAGUE] for law, *_ in settings])
-        others = np.array([setting[1:] for setting in settings], float).T
+        others = np.array([(*setting[1:], 0) for setting in settings], float).T
         return cls(laws[..., 0], laws[..., 1], *others[..., None])
 
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fitting.predict.backtests import Backtest
+from fitting.predict.multipliers import Effect
 from fitting.predict.prediction import Prediction
-from fitting.reports.wording import Summary, compute, count, span_text
+from fitting.reports.wording import Summary, compute, count, span_text, value_text, variables_text
 
 if TYPE_CHECKING:
     from fitting.plan.planning import Plan
@@ -39,17 +40,38 @@ def of_prediction(prediction: Prediction) -> Summary:
     law_differs = prediction.law_differs
     header += [BY_THE_LAW] * law_differs
     header += [title for metric in prediction.metrics for title in (metric.column, interval)]
-    rows = []
-    for at in prediction.to_dict()["predictions"]:
+    rows, found = [], prediction.to_dict()["predictions"]
+    header += ["with"] * any(at.get("variables") for at in found)
+    for at in found:
         reach = f"{at['reach']:,.{int(at['reach'] < 10)}f}x" if at["reach"] > 1.05 else "within"
         row = [count(at["params"]), count(at["tokens"]), compute(at["flops"]), reach]
         row += [f"{at['loss']:#.4g}", span_text(at["low"], at["high"])]
         row += [f"{at['law_loss']:#.4g}"] * law_differs
         for metric in at.get("metrics", {}).values():
             row += [f"{metric['value']:.4g}", span_text(metric["low"], metric["high"])]
-        rows.append(row)
+        rows.append([*row, variables_text(at["variables"])] if at.get("variables") else row)
     return Summary(
         f"The {prediction.quantity} to expect of a new run.", header, rows, grounds(prediction)
+    )
+
+
+def of_effects(effects: Sequence[Effect], level: float) -> Summary:
+    """A number is shown at its ends and its middle."""
+    rows, has_compute = [], effects[0].multiplier is not None
+    for effect in effects:
+        last = len(effect.values) - 1
+        for at in (
+            range(last + 1) if isinstance(effect.values[0], str) else sorted({0, last // 2, last})
+        ):
+            row = [effect.name, value_text(effect.values[at])]
+            row += ["{:+.1%} ({:+.1%} to {:+.1%})".format(*effect.change[:, at])]
+            if effect.multiplier is not None:
+                row += ["{:.2g} ({:.2g} to {:.2g})".format(*effect.multiplier[:, at])]
+            rows.append(row)
+    return Summary(
+        f"What each variable is worth against its typical value, with {100 * level:g}% intervals.",
+        ["variable", "value", "change in loss", *["times the compute"] * has_compute],
+        rows,
     )
 
 

@@ -6,12 +6,17 @@ import numpy as np
 
 from fitting.stats.arrays import Floats
 from fitting.tables.columns import SWEPT
-from fitting.tables.runs import Runs, count_distinct
+from fitting.tables.runs import SPARSITY, Runs, Variables, count_distinct
+from fitting.tables.variables import TOTAL_PARAMS
 from foretrain.io.errors import InputError, listing
 
 # The furthest reach at which the intervals' coverage has been measured on many tables.
 _TESTED_REACH = 100
 _RATIO_MARGIN = 3
+ONE_SIZE = (
+    "The runs are all of one size and length, so they cannot give a loss at another size. These "
+    "losses are at theirs. They put the choices in order, which tends to hold for larger runs."
+)
 
 
 def _one_rate(runs: Runs) -> Iterator[str]:
@@ -37,6 +42,27 @@ def _off_balance(runs: Runs, params: Floats, tokens: Floats) -> Iterator[str]:
         yield (
             f"The target has {asked[beyond.argmax()]:.3g} tokens per parameter, far from the "
             f"table's {seen.min():.3g} to {seen.max():.3g}. Add small runs nearer to that balance."
+        )
+
+
+def untried_values(runs: Runs, variables: Variables) -> Iterator[str]:
+    if SPARSITY in runs.variables.keys() - variables.keys() and np.ptp(runs.variables[SPARSITY]):
+        column = runs.columns[TOTAL_PARAMS]
+        yield (
+            f"The runs differ in {column!r}, and the new run's is not given, so the interval "
+            f"allows for any of theirs. Give --set {column}=N."
+        )
+    beyond = []
+    for name in variables.keys() & set(runs.further_variables) - runs.labels.keys():
+        asked, tried = variables[name], runs.variables[name]
+        margin = 0.02 if name in runs.mixture else 0.03 * np.abs(asked)
+        beyond += [name] * bool(
+            np.any(np.abs(asked - asked.clip(tried.min(), tried.max())) > margin)
+        )
+    if beyond:
+        yield (
+            f"No run has tried such a value of {listing(sorted(beyond), 4)}. The interval is wider "
+            "for it. Add a small run there."
         )
 
 

@@ -1,7 +1,9 @@
 """What answers are worded with, for the terminal and the report alike."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from foretrain.io.errors import listing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,3 +31,13 @@ def compute(flops: float) -> str:
 
 def span_text(low: float, high: float) -> str:
     return f"{low:#.4g} to {high:#.4g}".replace(". ", " ").rstrip(".")
+
+
+def value_text(value: float | str) -> str:
+    return value if isinstance(value, str) else count(value)
+
+
+def variables_text(variables: Mapping[str, float | str]) -> str:
+    """Of many, such as a mixture's weights, the largest."""
+    names = sorted(variables, key=lambda n: -v if isinstance(v := variables[n], float) else 0)
+    return listing((f"{name} {value_text(variables[name])}" for name in names), 3)

@@ -30,11 +30,24 @@ def distance(a: Inputs, b: Inputs, lengths: Mapping[str, float]) -> Floats:
     return np.sqrt(sum(((a[name] - b[name]) / length) ** 2 for name, length in lengths.items()))
 
 
-def matern(**lengths: float) -> Correlation:
-    """Matérn 3/2."""
+def dot(name: str) -> Correlation:
+    """Of an input that is (features, points)."""
+
+    def correlation(a: Inputs, b: Inputs) -> Floats:
+        left, right = a[name], b[name]
+        return left[..., 0].T @ right if left.ndim > right.ndim else np.sum(left * right, axis=0)
+
+    return correlation
+
+
+def matern(vector: str | None = None, **lengths: float) -> Correlation:
+    """Matérn 3/2. `vector` names a further input of (features, points), whose lengths are 1."""
 
     def correlation(a: Inputs, b: Inputs) -> Floats:
         scaled = np.sqrt(3) * distance(a, b, lengths)
+        if vector:
+            squares = np.sum(a[vector] ** 2, axis=0) + np.sum(b[vector] ** 2, axis=0)
+            scaled = np.sqrt(scaled**2 + 3 * (squares - 2 * dot(vector)(a, b)).clip(0))
         return (1 + scaled) * np.exp(-scaled)
 
     return correlation

@@ -31,6 +31,12 @@ def cells_of(runs: Runs) -> Labels:
     return group(levels(runs.params), levels(runs.tokens))
 
 
+def alike(runs: Runs) -> Labels:
+    """Runs of one cell, and of the same value of each further variable."""
+    values = (runs.variables[name] for name in runs.further_variables)
+    return group(cells_of(runs), *(np.unique(own, return_inverse=True)[1] for own in values))
+
+
 def lowest_of_each(labels: Labels, values: Floats) -> Labels:
     """The position of each label's lowest value, in the order of the labels."""
     order = np.argsort(values, kind="stable")

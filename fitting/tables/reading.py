@@ -11,11 +11,11 @@ from fitting.stats.arrays import Floats
 from fitting.tables import plausibility
 from fitting.tables.columns import (
     EXPECTED,
+    candidates_for,
     describe_column,
     find_columns,
     perhaps,
     read_positive,
-    read_variable,
 )
 from fitting.tables.filters import apply_conditions
 from fitting.tables.runs import (
@@ -23,12 +23,22 @@ from fitting.tables.runs import (
     MAX_RUNS,
     UNIQUE_TOKENS,
     Runs,
+    Variables,
     in_range,
     positive,
 )
 from fitting.tables.scales import Scale
+from fitting.tables.variables import (
+    given_in,
+    matching,
+    read_pairs,
+    sizes_of_experts,
+    with_mean_loss,
+    with_variables,
+)
 from foretrain.io import kinds
 from foretrain.io.errors import InputError, listing
+from foretrain.io.numbers import Number
 from foretrain.io.tables import Table, TableLike, read_table
 from foretrain.io.tables.stray_rows import HALF_WRITTEN, SUMMARY, is_summary
 from foretrain.io.tables.units import split_unit
@@ -42,7 +52,8 @@ _UNFINISHED = frozenset(
     | {"canceled", "timeout", "stopped", "queued", "waiting", "pruned", "aborted", "out_of_memory"}
 )
 _FINISHED = ("", "finished", "complete", "completed", "done", "success", "succeeded", "ok")
-_ROLES = ("params", "tokens", "flops", "loss")  # Any other number that is read is a variable.
+_ROLES = ("params", "tokens", "flops", "loss")
+_NOMINAL_PARAMS, _NOMINAL_RATIO = 1e8, 20
 _NO_LOSS = "no finite loss"
 _FAILURES = (_NO_LOSS, *(f"marked {state}" for state in (*_DIVERGED, *_CRASHED)))
 
@@ -124,8 +135,23 @@ def _sizes(table: Table, columns: Mapping[str, str], factor: float) -> dict[str,
 
 
 def _variables(table: Table, columns: Mapping[str, str]) -> dict[str, Floats]:
-    names = [name for name in columns if name not in (*_ROLES, "name")]
-    return {name: read_variable(table, columns[name], name) for name in names}
+    known = columns.keys() & {UNIQUE_TOKENS}
+    return {name: read_positive(table, columns[name], name) for name in known}
+
+
+def _with_nominal_sizes(table: Table, chosen: Mapping[str, str | None]) -> Table:
+    """A swarm of mixtures has one size and one amount of data, which its table need not state."""
+
+    def column_of(role: str) -> list[str]:
+        return [table.column(own)] if (own := chosen[role]) else candidates_for(table, role)
+
+    sizes, frame = column_of("params"), table.frame
+    if column_of("tokens") or column_of("flops") or any(len(set(table.text(c))) > 1 for c in sizes):
+        return table
+    params = read_positive(table, sizes[0], "params") if sizes else _NOMINAL_PARAMS
+    frame = frame.assign(**{} if sizes else {"params": params}, tokens=_NOMINAL_RATIO * params)
+    note = "The runs are taken to be of one size and length. What they do not state is nominal."
+    return dataclasses.replace(table, frame=frame, notes=(*table.notes, note))
 
 
 def _as_error_rates(runs: Runs) -> Runs:
@@ -156,7 +182,7 @@ def read_runs(
     params_column: str | None = None,
     tokens_column: str | None = None,
     flops_column: str | None = None,
-    loss_column: str | None = None,
+    loss_column: str | Sequence[str] | None = None,
     unique_tokens_column: str | None = None,
     name_column: str | None = None,
     where: str | Sequence[str] = (),
@@ -166,7 +192,9 @@ def read_runs(
     encoding: str = UTF8,
     also: Sequence[str] = (),
     is_loss: bool = True,
-    variables: Sequence[str] = (),
+    using: str | Sequence[str] = (),
+    mixture: str | Sequence[str] = (),
+    loss_weights: Mapping[str, Number] | Sequence[str] = (),
 ) -> Runs:
     """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, or from a DataFrame.
 
@@ -183,25 +211,41 @@ def read_runs(
       encoding: Of a text file, such as Excel's "cp1252".
       also: The names of further columns that the caller will take from the result's `table`.
       is_loss: False if `loss_column` holds another figure, which may be any finite number.
-      variables: The columns of further variables. Unique tokens are found without being named.
+      using: The columns of further variables, numbers or categories. Unique tokens, epochs and the
+        total parameters of a mixture of experts are found without being named.
+      mixture: The columns of a data mixture's weights, such as "w_*". Runs of one size then need
+        no params or tokens.
+      loss_weights: Where `loss_column` matches several, as "loss_*" does, the loss is their mean.
+        Each has a weight of 1, unless this gives another.
     """
     factor = float(
         positive("flops_factor", DEFAULT_FLOPS_FACTOR if flops_factor is None else flops_factor)
     )
+    losses = [loss_column] if isinstance(loss_column, str) else list(loss_column or ())
     chosen = {
         "params": params_column,
         "tokens": tokens_column,
         "flops": flops_column,
-        "loss": loss_column,
+        "loss": None,
         UNIQUE_TOKENS: unique_tokens_column,
         "name": name_column,
     }
-    chosen |= {name: name for name in variables if name not in chosen}
-    expect = (*EXPECTED, *also, *filter(None, chosen.values()))
+    expect = (*EXPECTED, *also, *losses, *filter(None, chosen.values()))
     whole = read_table(table, expect=expect, max_rows=MAX_RUNS, sheet=sheet, encoding=encoding)
+    further, weights = matching(whole, using, "--with"), matching(whole, mixture, "--mixture")
+    last, losses = whole.columns[-1], matching(whole, losses, "--loss-column")
+    if len(losses) > 1 or loss_weights:
+        whole, chosen["loss"] = with_mean_loss(
+            whole, losses, read_pairs(loss_weights, "--loss-weight")
+        )
+    elif losses:
+        chosen["loss"] = losses[0]
+    chosen["params"], total = sizes_of_experts(whole, params_column)
+    whole = _with_nominal_sizes(whole, chosen) if weights else whole
     columns = find_columns(whole, chosen, needed=("params", "tokens", "loss"))
     used = [column for role, column in columns.items() if role != "name"]
-    if whole.columns[-1] in (*used, *whole.matching(*also)):
+    used += [*further, *weights, *losses]
+    if last in (*used, *whole.matching(*also)):
         whole = whole.without_cut_row()
     rows, notes = apply_conditions(whole, where), list(whole.notes)
     if len(rows) < len(whole):
@@ -240,6 +284,7 @@ def read_runs(
         quantities=tuple(describe_column(*pair) for pair in columns.items() if pair[0] != "name"),
         failed=failed,
     )
+    runs = with_variables(runs, further, weights, total)
     if len(runs):
         runs = _as_error_rates(runs) if is_accuracy else runs
         doubts = plausibility.check(runs, flops_factor is not None, is_loss)
@@ -268,21 +313,27 @@ def failed_sizes(runs: Runs, others: Mapping[str, str]) -> dict[str, Floats]:
     return found
 
 
-def read_targets(table: TableLike, fitted: Runs) -> tuple[Floats, Floats, dict[str, Floats]]:
+def read_targets(table: TableLike, fitted: Runs) -> tuple[Floats, Floats, Variables]:
     """The params, tokens and variables of runs to predict.
 
     The columns that the `fitted` table used serve here too, where they exist.
     """
     hints = fitted.columns
-    rows = read_table(table, expect=(*EXPECTED, *hints.values()), max_rows=MAX_RUNS)
-    chosen: dict[str, str | None] = {name: name for name in fitted.variables} | {
+    expect = (*EXPECTED, *hints.values(), *fitted.variables)
+    rows = read_table(table, expect=expect, max_rows=MAX_RUNS)
+    chosen = {
         role: hints[role] if hints.get(role) in rows.columns else None
         for role in ("params", "tokens", "flops", UNIQUE_TOKENS)
     }
+    chosen["params"] = sizes_of_experts(rows, chosen["params"])[0]
+    if fitted.is_swarm:  # Its own size serves.
+        unstated = [r for r in ("params", "tokens") if not (chosen[r] or candidates_for(rows, r))]
+        frame = rows.frame.assign(**{role: getattr(fitted, role)[0] for role in unstated})
+        rows = dataclasses.replace(rows, frame=frame)
     columns = find_columns(rows, chosen, needed=("params", "tokens"))
     if "tokens" in columns:
         columns.pop("flops", None)
     if cut := [name for name, reason in rows.left_out if reason == HALF_WRITTEN]:
         raise InputError(f"{rows.source}: {cut[0]} is cut off. Complete it or remove it.")
     sizes = _sizes(rows, columns, fitted.flops_factor)
-    return sizes["params"], sizes["tokens"], _variables(rows, columns)
+    return sizes["params"], sizes["tokens"], given_in(rows, fitted) | _variables(rows, columns)

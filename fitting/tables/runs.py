@@ -1,6 +1,7 @@
 """The runs that a law is fitted to, and the checks on numbers that callers pass."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ MAX_RUNS = 100_000
 IN_MEMORY = "The runs"
 DEFAULT_FLOPS_FACTOR = 6.0
 UNIQUE_TOKENS = "unique_tokens"  # The variable that counts repeated data.
+SPARSITY = "total over active params"  # The variable that counts experts.
 # Far beyond any real run, and small enough that products of three stay finite.
 _SMALLEST, _LARGEST = 1e-30, 1e60
 
@@ -30,6 +32,8 @@ class Runs:
 
     Attributes:
       variables: What else sets them apart, by name.
+      labels: Of each variable that is a category, whose values are positions in them.
+      mixture: The variables that are the weights of one.
       unique_tokens: The variable of that name: the distinct data among `tokens`, or None.
       left_out: A name and a reason for each row that was not usable.
       notes: How the table was understood, wherever that was not obvious.
@@ -57,6 +61,8 @@ class Runs:
     failed: Table | None = None
     variables: Variables = dataclasses.field(default_factory=dict)
     scale: Scale = dataclasses.field(default_factory=Scale)
+    labels: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    mixture: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         variables = {**self.variables, **as_variables(self.unique_tokens)}
@@ -81,6 +87,30 @@ class Runs:
     def design(self) -> Floats:
         """(runs, 2 + variables): all that was chosen of each run."""
         return np.column_stack([self.params, self.tokens, *self.variables.values()])
+
+    @property
+    def further_variables(self) -> list[str]:
+        """All but the unique tokens."""
+        return [name for name in self.variables if name != UNIQUE_TOKENS]
+
+    @functools.cached_property
+    def typical_variables(self) -> dict[str, float]:
+        """The most common category, the mean mixture, and any other's median. Data is fresh."""
+
+        def typical(name: str, values: Floats) -> Any:
+            if name in self.labels:
+                return np.bincount(values.astype(int)).argmax()
+            return (
+                values.mean() if name in self.mixture else np.quantile(values, 0.5, method="lower")
+            )
+
+        return {name: float(typical(name, self.variables[name])) for name in self.further_variables}
+
+    @property
+    def is_swarm(self) -> bool:
+        """Whether the runs differ only in their variables, and so tell of no other size."""
+        is_one_cell = count_distinct(self.params) == count_distinct(self.tokens) == 1
+        return is_one_cell and bool(self.further_variables)
 
     @property
     def reading(self) -> Reading:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fitting.stats.arrays import Floats
 from fitting.stats.outliers import has_diverged
-from fitting.tables.cells import Labels, cells_of, group, lowest_of_each, merge
+from fitting.tables.cells import Labels, alike, cells_of, group, lowest_of_each, merge
 from fitting.tables.columns import SWEPT, candidates_for, find_columns, read_positive
 from fitting.tables.reading import failed_sizes, read_runs
 from fitting.tables.repeats import judge_columns
@@ -106,6 +106,7 @@ class Sweep:
     runs: Runs
     trials: Trials
     has_batch: bool
+    of_each_run: tuple[Floats, ...] = ()  # The learning rates and the batch sizes of `runs`.
 
     @property
     def best_runs(self) -> Runs:
@@ -113,7 +114,7 @@ class Sweep:
 
         Too few cells for a law each give their best few runs.
         """
-        runs, cells = self.runs, cells_of(self.runs)
+        runs, cells = self.runs, alike(self.runs)
         each = math.ceil(_FEWEST_RUNS / (cells.max() + 1))
         best = runs.select(
             pd.Series(runs.loss).groupby(cells).rank(method="first").to_numpy() <= each
@@ -160,7 +161,7 @@ def _read(table: TableLike, lr: str | None, batch: str | None, reading: dict[str
 
 def _tried_rates(runs: Runs) -> bool:
     assert runs.table is not None
-    cells = cells_of(runs)
+    cells = alike(runs) if len(runs) else np.empty(0, np.intp)
     for column in candidates_for(runs.table, "lr") if len(runs) else ():
         try:
             rates = read_positive(runs.table, runs.table.column(column), "lr")
@@ -180,8 +181,9 @@ def _as_sweep(runs: Runs, lr_column: str | None, batch_column: str | None) -> Sw
     values = {"batch": np.ones(len(runs))}
     values |= {role: read_positive(table, column, role) for role, column in columns.items()}
     groups = group(cells_of(runs), levels(values["lr"]), levels(values["batch"]))
-    others = judge_columns(runs, groups, columns.values())
-    merged = merge(runs, groups, others.settings)
+    named = [name for name in runs.further_variables if name in table.columns]
+    others = judge_columns(runs, groups, [*columns.values(), *named])
+    merged = merge(runs, groups, [*others.settings, *named])
     settings = np.array([runs.params, runs.tokens, values["lr"], values["batch"]])
     finished = np.vstack([settings[:, merged.rows], merged.loss])
     trials = Trials(*np.hstack([finished, _failures(runs, columns, finished)]))
@@ -196,7 +198,7 @@ def _as_sweep(runs: Runs, lr_column: str | None, batch_column: str | None) -> Sw
         notes=(*runs.notes, *others.about_repeats),
         warnings=(*runs.warnings, *_other_settings(runs, table, others.settings)),
     )
-    return Sweep(runs, trials, "batch" in columns)
+    return Sweep(runs, trials, "batch" in columns, (values["lr"], values["batch"]))
 
 
 def _failures(runs: Runs, swept: dict[str, str], finished: Floats) -> Floats:
@@ -221,5 +223,6 @@ def _other_settings(runs: Runs, table: Table, settings: list[str]) -> list[str]:
     had = listing(f"{column} = {value or 'blank'}" for column, value in values.items())
     return [
         f"The sweep also varies {listing(map(repr, settings))}, so each rate and batch is judged "
-        f"by its best run. The best of all had {had}. To tune one recipe, choose it with --where."
+        f"by its best run. The best of all had {had}. To tune that too, give --with. To tune one "
+        "recipe, choose it with --where."
     ]

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fitting.reports.wording import Summary, count
+from fitting.reports.wording import Summary, count, value_text
 from fitting.tune.model import TOLERANCE
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ def of_tuning(tuning: "Tuning") -> Summary:
             lead += f" and a batch of {_plain(tuning.batch)}"
             spans = span(tuning.batch_range), span(tuning.batch_interval)
             rows.append(("batch", _plain(tuning.batch), *spans))
+    for name, each in tuning.further.items():
+        word = " or " if isinstance(each.value, str) else " to "
+        rows.append((name, value_text(each.value), "", word.join(map(value_text, each.interval))))
+        lead += f", with {name} {value_text(each.value)}"
     remarks = [
         f"This is expected to give up {tuning.expected_loss_given_up:.2%} of the loss against the "
         f"best setting, and is {tuning.probability_within:.0%} likely to give up under "

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from fitting.predict.posterior import Posterior
 from fitting.predict.priors import choose_kind, shipped_prior
 from fitting.tables.runs import check_level, count_distinct, decades_beyond, positive
 from fitting.tables.sweeps import Edge, Sweep, read_sweep
+from fitting.tables.variables import matching
+from fitting.tune.further import FurtherSetting, tune_further
 from fitting.tune.model import Setting, TuningModel
 from fitting.tune.response_surface import TuningPrior
 from fitting.tune.summaries import of_tuning
@@ -38,6 +40,7 @@ class Tuning(Setting):
       reach: How many times beyond the sweep that run lies, in compute, size or data.
       powers: Those of N and D that the best rate and the best batch follow.
       edges: The cells whose best run is at an edge of their grid.
+      further: The other settings that were tuned, by column.
     """
 
     params: float
@@ -50,6 +53,7 @@ class Tuning(Setting):
     warnings: list[str]
     sweep: Sweep = dataclasses.field(repr=False)
     tuner: TuningModel = dataclasses.field(repr=False)
+    further: dict[str, FurtherSetting] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """What `foretrain tune --json` prints."""
@@ -58,6 +62,8 @@ class Tuning(Setting):
             "format_version": FORMAT_VERSION,
             **own,
             "edges": [edge._asdict() for edge in self.edges],
+            "variables": {name: each.value for name, each in self.further.items()},
+            "further": {name: dataclasses.asdict(each) for name, each in self.further.items()},
             "runs": len(self.sweep.runs),
             "cells": len(self.sweep.trials.best),
             "diverged": int(self.sweep.trials.diverged.sum()),
@@ -87,6 +93,7 @@ def tune(
     batch: Number | None = None,
     level: Number = 0.8,
     constants: TuningPrior | None = None,
+    using: str | Sequence[str] = (),
     **reading: Any,
 ) -> Tuning:
     """The learning rate and the batch size of lowest expected loss, clear of divergence.
@@ -99,13 +106,14 @@ def tune(
       batch: Tune the rate for this batch alone.
       level: The probability of intervals.
       constants: In place of the shipped prior.
+      using: The columns of further settings to tune, such as weight decay.
       reading: For a table, the options of `read_sweep`, such as `lr_column` and `where`.
     """
     target, level = Target(params, tokens, flops), check_level(level)
     if isinstance(sweep, Sweep):
         refuse_reading_again(reading)
     else:
-        sweep = read_sweep(sweep, **reading)
+        sweep = read_sweep(sweep, using=using, **reading)
     runs, trials = sweep.runs, sweep.trials
     if batch is not None and not sweep.has_batch:
         raise InputError(
@@ -129,7 +137,13 @@ def tune(
     elif batch is None and not (trials.batch % 1).any():
         setting["batch"] = max(1, round(setting["batch"]))
     reach = float(10 ** decades_beyond(runs, *np.array([size, data, cost])))
-    edges = tuple(trials.edges)
+    edges, run = tuple(trials.edges), np.array([size, data, setting["lr"], setting["batch"] or 1])
+    names = matching(runs.table, using, "--with") if runs.table else []
+    for name in set(names) - runs.variables.keys():
+        raise InputError(
+            f"The sweep was read without {name!r}. Give read_sweep using={name!r} too."
+        )
+    further = {name: tune_further(sweep, name, run, np.log10(reach), level) for name in names}
     return Tuning(
         **setting,
         params=size,
@@ -141,11 +155,17 @@ def tune(
         edges=edges,
         warnings=[
             *_about_edges(sweep, edges),
+            *(
+                f"The best {name} lies beyond those tried, so the nearest is given. Try more."
+                for name, each in further.items()
+                if each.is_at_an_edge
+            ),
             *_cautions(sweep, tuner, reach, batch),
             *runs.warnings,
         ],
         sweep=sweep,
         tuner=tuner,
+        further=further,
     )
 
 

@@ -45,6 +45,7 @@ class Settings:
     # Of everything that a run logs, blank rows too. Some may count epochs, and others samples.
     last_steps: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     last_rows: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # A table's steps.
+    last_losses: dict[str, float] = dataclasses.field(default_factory=dict)  # Steps, as read.
     idle: frozenset[str] = frozenset()  # Whose logs a watch has seen stop growing.
 
     def repeats_data(self, run: str, steps: np.ndarray, end: float) -> bool:

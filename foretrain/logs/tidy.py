@@ -1,6 +1,7 @@
 """From the records of every reader to one `Log`."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -78,7 +79,9 @@ def tidy(
         in_percent=frozenset(in_percent),
         diverged=diverged,
         files=tuple(records.files),
-        settings=stated,
+        settings=dataclasses.replace(
+            stated, last_losses=losses.groupby("run")["step"].max().to_dict()
+        ),
     )
 
 

@@ -101,6 +101,9 @@ def tune(
     reading: Options,
     swept: Options,
     batch: Annotated[str | None, option("Tune the rate for this batch alone.", "B")] = None,
+    using: Annotated[
+        list[str] | None, option("Tune this setting too. Repeatable.", "COLUMN", "--with")
+    ] = None,
     as_json: Json = False,
     report: Report = None,
 ) -> None:
@@ -109,8 +112,8 @@ def tune(
     from fitting.tune.summaries import of_tuning
 
     _prepare(sweep, report)
-    table = fitting.read_sweep(sweep, **swept, **reading)
+    table = fitting.read_sweep(sweep, using=using or (), **swept, **reading)
     say_what_was_read(table.runs.reading)
-    tuning = fitting.tune(table, **target, **numbers(batch=batch))
+    tuning = fitting.tune(table, **target, **numbers(batch=batch), using=using or ())
     _write_report(tuning, report)
     print_answer(tuning.to_dict(), [of_tuning(tuning)], as_json)

@@ -19,6 +19,7 @@ app = typer.Typer()
 _reading = functools.partial(option, panel="Reading the table")
 _fitting = functools.partial(option, panel="Fitting")
 _limit = functools.partial(option, panel="Constraints")
+_variable = functools.partial(option, panel="Further variables")
 _output = functools.partial(option, panel="Output")
 
 
@@ -30,6 +31,9 @@ Options = dict[str, Any]
 Json = Annotated[bool, _output("Print one JSON document.", None, "--json")]
 Report = Annotated[Path | None, _output("Write a page of figures.", "FILE.html")]
 Metric = Annotated[list[str] | None, option("Also predict this column. Repeatable.", "COLUMN")]
+Set = Annotated[
+    list[str] | None, _variable("The new run's value. Repeatable.", "NAME=VALUE", "--set")
+]
 Unique = Annotated[str | None, option("The distinct data, which a longer run repeats.", "U")]
 
 
@@ -55,7 +59,13 @@ def table_options(
     params_column: Annotated[str | None, _column("model sizes")] = None,
     tokens_column: Annotated[str | None, _column("training tokens, or jets")] = None,
     flops_column: Annotated[str | None, _column("training compute")] = None,
-    loss_column: Annotated[str | None, _column("final losses, error rates or accuracies")] = None,
+    loss_column: Annotated[
+        list[str] | None,
+        _reading("The final losses, error rates or accuracies. 'loss_*' takes a mean.", "NAME"),
+    ] = None,
+    loss_weights: Annotated[
+        list[str] | None, _reading("A weight in that mean. Repeatable.", "NAME=X", "--loss-weight")
+    ] = None,
     unique_tokens_column: Annotated[str | None, _column("distinct tokens")] = None,
     name_column: Annotated[str | None, _column("run names")] = None,
     sheet: Annotated[str | None, _reading("The sheet of a workbook.", "NAME")] = None,
@@ -72,6 +82,17 @@ def table_options(
 ) -> dict[str, Any]:
     """The arguments of `read_runs`."""
     return locals() | {"where": where or ()} | numbers(flops_factor=flops_factor)
+
+
+def _variable_options(
+    using: Annotated[
+        list[str] | None, _variable("A further variable to use. Repeatable.", "COLUMN", "--with")
+    ] = None,
+    mixture: Annotated[
+        list[str] | None, _variable("A data mixture's weights, such as 'w_*'.", "PATTERN")
+    ] = None,
+) -> dict[str, Any]:
+    return {"using": using or (), "mixture": mixture or ()}
 
 
 def sweep_options(
@@ -118,7 +139,9 @@ def _fit_options(
 
 
 def _command(show: Callable[..., None]) -> None:
-    app.command()(with_options(reading=table_options, settings=_fit_options)(show))
+    app.command()(
+        with_options(reading=table_options, further=_variable_options, settings=_fit_options)(show)
+    )
 
 
 def _fit(
@@ -131,6 +154,7 @@ def _fit(
 ) -> "Fit":
     """With `swept`, the table may be a sweep."""
     import fitting
+    from fitting.fits import with_those_of
     from fitting.laws.forms import find_law
     from fitting.tables.sweeps import Sweep, read_ladder_or_sweep
     from foretrain.io import outputs
@@ -140,7 +164,7 @@ def _fit(
         outputs.check_output(report, outputs.PAGES, [runs, at, law])
     if law is not None:
         settings["law"] = find_law(law)
-        reading["variables"] = settings["law"].variables
+        reading = with_those_of(settings["law"], reading)
     elif not (report or settings["pin"]):  # Then no answer rests on the refits, which need JAX.
         settings.setdefault("resamples", 0)
     read = fitting.read_runs if swept is None else read_ladder_or_sweep
@@ -195,7 +219,7 @@ def _write_config(chosen: "Plan", table: str, config: str | None, out: str) -> N
 def _with_fit(document: dict[str, Any], result: "Fit") -> dict[str, Any]:
     """Adds what a reader of any answer must know about the fit behind it."""
     about = result.to_dict()
-    warnings = [*document.get("warnings", ()), *result.warnings]
+    warnings = list(dict.fromkeys([*document.get("warnings", ()), *result.warnings]))
     shared = {key: about[key] for key in ("format_version", "law", "runs", "read")}
     diverged = [{"run": name, "reason": "looks diverged"} for name in document.get("diverged", ())]
     return document | shared | {"warnings": warnings, "left_out": about["left_out"] + diverged}
@@ -205,27 +229,35 @@ def _with_fit(document: dict[str, Any], result: "Fit") -> dict[str, Any]:
 def fit(
     runs: RunsTable,
     reading: Options,
+    further: Options,
     settings: Options,
     as_json: Json = False,
     report: Report = None,
 ) -> None:
     """Fit a scaling law to a table of runs."""
-    result = _fit(runs, reading, {"resamples": 1000} | settings, report)
+    result = _fit(runs, reading | further, {"resamples": 1000} | settings, report)
     from fitting.laws import summaries
+    from fitting.predict.summaries import of_effects
 
     _write_report(result, report)
-    print_answer(result.to_dict(), [summaries.of_fit(result)], as_json)
+    document, parts = result.to_dict(), [summaries.of_fit(result)] * (not result.runs.is_swarm)
+    if result.runs.variables and (effects := result.effects()):
+        document["effects"] = [effect.to_dict() for effect in effects]
+        parts.append(of_effects(effects, result.level))
+    print_answer(document, parts or [summaries.of_fit(result)], as_json)
 
 
 @_command
 def predict(
     runs: RunsTable,
     reading: Options,
+    further: Options,
     settings: Options,
     params: Annotated[str | None, option("The new model's size, such as 7B.", "N")] = None,
     tokens: Annotated[str | None, option("Its training tokens or jets.", "D")] = None,
     at: Annotated[str | None, option("Or a table of params and tokens.", "TABLE")] = None,
     unique_tokens: Unique = None,
+    variables: Set = None,
     metric: Metric = None,
     as_json: Json = False,
     report: Report = None,
@@ -233,12 +265,13 @@ def predict(
     """Predict the loss of a new run, with an interval."""
     target = numbers(params=params, tokens=tokens, unique_tokens=unique_tokens)
     from fitting.predict import summaries
-    from fitting.verbs import check_target
+    from fitting.verbs import check_target, predict_one
 
-    check_target(params or unique_tokens if at else params, tokens, at)
-    result = _fit(runs, reading, settings, report, at)
+    if at or not any(further.values()):
+        check_target(params or unique_tokens or variables if at else params, tokens, at)
+    result = _fit(runs, reading | further, settings, report, at)
     if at is None:
-        prediction = result.predict(**target, metric=metric)
+        prediction = predict_one(result, **target, variables=variables, metric=metric)
     else:
         prediction = result.predict_table(at, metric=metric)
     _write_report(result, report, prediction=prediction)
@@ -248,10 +281,13 @@ def predict(
 
 
 @app.command()
-@with_options(reading=table_options, swept=sweep_options, settings=_fit_options)
+@with_options(
+    reading=table_options, further=_variable_options, swept=sweep_options, settings=_fit_options
+)
 def plan(
     runs: RunsTable,
     reading: Options,
+    further: Options,
     swept: Options,
     settings: Options,
     flops: Annotated[str | None, option("A budget in FLOPs, such as 1e21.", "C")] = None,
@@ -267,6 +303,16 @@ def plan(
         str | None, _limit("Inference to pay for too, over the model's life.", "T")
     ] = None,
     unique_tokens: Unique = None,
+    variables: Set = None,
+    ranges: Annotated[
+        list[str] | None,
+        _variable("What to choose from. By default, what was tried.", "NAME=LOW:HIGH", "--range"),
+    ] = None,
+    max_total_params: Annotated[str | None, _limit("A cap with all experts.", "N")] = None,
+    domain_tokens: Annotated[
+        list[str] | None, _limit("The data that a domain has. Repeatable.", "NAME=D")
+    ] = None,
+    max_epochs: Annotated[str | None, _limit("A cap on repeats: 4 for a domain.", "X")] = None,
     accelerator: Annotated[
         str, option("A name such as a100 or tpu-v5e, or a peak FLOP/s.", "NAME")
     ] = "h100",
@@ -287,8 +333,11 @@ def plan(
     goals = numbers(flops=flops, hours=hours, loss=loss, target=target)
     limits = numbers(max_tokens=max_tokens, unique_tokens=unique_tokens, utilisation=utilisation)
     limits |= numbers(max_params=max_params, params=params, tokens_per_param=tokens_per_param)
-    limits |= numbers(serve_tokens=serve_tokens)
-    result = _fit(runs, reading, settings, report, swept=swept)
+    limits |= numbers(
+        serve_tokens=serve_tokens, max_total_params=max_total_params, max_epochs=max_epochs
+    )
+    limits |= {"variables": variables, "ranges": ranges, "domain_tokens": domain_tokens}
+    result = _fit(runs, reading | further, settings, report, swept=swept)
     from fitting.plan import summaries
 
     chosen = result.plan(**goals, **limits, metric=metric, accelerator=accelerator)
@@ -302,12 +351,13 @@ def plan(
 def backtest(
     runs: RunsTable,
     reading: Options,
+    further: Options,
     settings: Options,
     as_json: Json = False,
     report: Report = None,
 ) -> None:
     """Show what each smaller part of the table would have predicted, and what happened."""
-    result = _fit(runs, reading, settings, report)
+    result = _fit(runs, reading | further, settings, report)
     from fitting.predict import summaries
     from fitting.verbs import require_backtests
 

@@ -13,6 +13,7 @@ from neuneu_jax.forecasting.forecaster import (
     ShippedForecaster,
     tidy_quantiles,
 )
+from neuneu_jax.forecasting.with_history import History
 
 _SHARES = np.array([-1, -0.5, 0, 0.5, 1])  # Of the 80% band's half width.
 _LATEST = 3  # Scores, which must all miss on one side. One alone is often noise.
@@ -27,7 +28,18 @@ REPEATED = (
 )
 
 
-def widened(
+def answer_of(
+    questions: Questions, forecaster: Forecaster, history: History | None
+) -> tuple[np.ndarray, dict[str, dict[str, float]], dict[str, np.ndarray]]:
+    """The quantiles, the finished runs' weights in them, and the series with widened bands."""
+    answers, weights = forecaster.answer(questions), dict[str, dict[str, float]]()
+    if history:
+        answers, weights = history.correct(questions, answers)
+    answers, widenings = _widened(questions, answers, forecaster, any(weights.values()))
+    return answers, weights, widenings
+
+
+def _widened(
     questions: Questions, answers: np.ndarray, forecaster: Forecaster, has_history: bool
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The quantiles (questions, 5), and for each warning the series that it is about."""

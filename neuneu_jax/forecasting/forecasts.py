@@ -18,7 +18,7 @@ from foretrain.logs.reading import read_with_history
 from loss_curves import health
 from loss_curves.schedules.plans import Planner, ScheduleLike
 from loss_curves.targets import COLUMNS, leaning_table, read_wanted, whole_if_possible
-from neuneu_jax.forecasting import checks
+from neuneu_jax.forecasting.checks import answer_of
 from neuneu_jax.forecasting.forecaster import Forecaster, Questions
 from neuneu_jax.forecasting.loading import SHIPPED, SHIPPED_FOR_HISTORY, load
 from neuneu_jax.forecasting.with_history import History
@@ -121,17 +121,6 @@ def forecast_targets(
     warnings += history.warnings if history else []
     leans_on = leaning_table(weights)
     return Forecast(table, warnings, log, forecaster, losses, history=history, leans_on=leans_on)
-
-
-def answer_of(
-    questions: Questions, forecaster: Forecaster, history: History | None
-) -> tuple[np.ndarray, dict[str, dict[str, float]], dict[str, np.ndarray]]:
-    """The quantiles, the finished runs' weights in them, and the series with widened bands."""
-    answers, weights = forecaster.answer(questions), dict[str, dict[str, float]]()
-    if history:
-        answers, weights = history.correct(questions, answers)
-    answers, widenings = checks.widened(questions, answers, forecaster, any(weights.values()))
-    return answers, weights, widenings
 
 
 def _diverged(log: Log, runs: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,14 +12,17 @@ from foretrain.io import outputs, pages, paths
 from foretrain.io.numbers import step_text
 from foretrain.logs.histories import SERIES, Histories
 from loss_curves.fans import draw_fan
+from neuneu_jax.forecasting.checks import answer_of
 from neuneu_jax.forecasting.forecaster import Questions
-from neuneu_jax.forecasting.forecasts import Forecast, answer_of
+
+if TYPE_CHECKING:
+    from neuneu_jax.forecasting.forecasts import Forecast
 
 MOST_CHARTS, MOST_ROWS = 120, 2000
 _POINTS, _ACROSS, _PER_FIGURE = 16, 3, 12
 
 
-def write_forecast_page(path: paths.PathLike, forecast: Forecast) -> None:
+def write_forecast_page(path: paths.PathLike, forecast: "Forecast") -> None:
     table, log, history = forecast.table, forecast.log, forecast.history
     outputs.check_output(path, outputs.PAGES, log.files)
     histories, names = Histories.from_table(log.scores)

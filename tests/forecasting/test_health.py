@@ -1,5 +1,6 @@
 """Runs that are dead, blown up or merely spiking, and forecasts that must not be sure."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -195,3 +196,8 @@ def test_real_runs_of_other_kinds_get_no_band_that_misses(reference_data):
         early = table[table.step <= 0.2 * table.run.map(ends.step)]
         found = foretrain.forecast_loss(early, at=ends.step.reset_index()).table.set_index("run")
         assert ends.loss.between(found.q10[ends.index], found.q90[ends.index]).all()
+
+
+def test_a_log_that_its_caller_cut_short_has_not_stalled():
+    log = foretrain.read_log(WHOLE.rename(columns={"loss": "val_loss"}))
+    assert look(dataclasses.replace(log, losses=log.losses[:50])).verdict == "on track"

@@ -1,5 +1,6 @@
 """The files of experiment trackers: MLflow's folders, and W&B's offline runs."""
 
+import importlib
 import json
 import os
 import struct
@@ -56,7 +57,8 @@ def read_wandb_run(records: Records, file: epath.Path) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Importing it must call nobody.
     try:
         from google.protobuf.message import DecodeError
-        from wandb.proto.wandb_internal_pb2 import Record
+
+        record_type = importlib.import_module("wandb.proto.wandb_internal_pb2").Record
     except ImportError:
         raise InputError(
             f"{file} is a W&B run. Install the wandb package to read it, or `wandb sync` it and "
@@ -64,7 +66,7 @@ def read_wandb_run(records: Records, file: epath.Path) -> None:
         ) from None
     run, rows, config = file.stem.removeprefix("run-"), [], dict[str, Any]()
     try:
-        for record in map(Record.FromString, _wandb_records(file)):
+        for record in map(record_type.FromString, _wandb_records(file)):
             run = record.run.display_name or run
             config |= _wandb_items([*record.run.config.update, *record.config.update])
             if record.history.item:
