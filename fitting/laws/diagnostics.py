@@ -29,7 +29,7 @@ def _misfit(fit: LawFit) -> Iterator[str]:
     if missed > _MISFIT:
         repeats = runs.unique_tokens is not None and np.any(runs.unique_tokens < runs.tokens)
         remedy = (
-            "These runs repeat their data. Predictions allow for it. So does --law data-constrained."
+            "These runs repeat their data. Predictions allow for it, or try --law data-constrained."
             if repeats and not fit.problem.law.uses_unique_tokens
             else "Look at the residuals, and leave out runs of another recipe with --where."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
@@ -50,7 +51,7 @@ def read_text(records: Records, file: paths.PathLike, run: str) -> None:
         for names in ([records.options.step_column] if records.options.step_column else STEP, RUN)
     )
     start = None if of_run else _through_group(patterns, step)
-    rows, bare, lines, left_out = list[tuple[int, dict[str, str]]](), [], 0, []
+    rows, bare, lines, left_out = list[tuple[int, dict[str, str]]](), list[Any](), 0, []
     for lines, line in plain_lines(file, records.options.encoding):
         matches = [match for pattern in patterns for match in pattern.finditer(line.rstrip("\n"))]
         for found in matches:
