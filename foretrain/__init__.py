@@ -9,6 +9,7 @@ __version__ = "0.2.0"
 
 _NAMES = {
     "fitting": "Law compare fit read_recipes read_runs read_sweep tune",
+    "fitting.tables.collecting": "collect",
     "fitting.verbs": "backtest plan predict",
     "foretrain.io": "InputError",
     "foretrain.logs": "read_log",

@@ -42,7 +42,7 @@ for group in (
     app.add_typer(group.app)
 
 # These solve small problems, often beside a job that needs the machine's cores and its GPUs.
-_STATISTICS = "fit predict plan backtest compare tune forecast rank watch inspect"
+_STATISTICS = "collect fit predict plan backtest compare tune forecast rank watch inspect"
 
 
 def _print_version(asked: bool) -> None:

@@ -1,12 +1,13 @@
 """Submits `slurm.sh`: one job for a run, or a chain of jobs for a study."""
 
+import collections
 import dataclasses
 import re
 import shlex
 import shutil
 import subprocess
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from foretrain.io import InputError, paths, terminal
@@ -75,6 +76,12 @@ class Resources:
     processes_per_node: int = 1
     cpus: int = 0  # For each process. By default four for each GPU.
     time: str = ""
+
+    def enough_for(self, needs: Sequence[tuple[int, str]]) -> "Resources":
+        """With the most GPUs and the longest time of these, where they state any."""
+        time = max(filter(None, (time for _, time in needs)), key=_seconds, default=self.time)
+        gpus = max(gpus for gpus, _ in needs) or self.gpus_per_node
+        return dataclasses.replace(self, gpus_per_node=gpus, time=time)
 
     def options(self) -> list[str]:
         if self.gpus_per_node and self.processes_per_node > 1:
@@ -147,16 +154,32 @@ class Queue:
         resources: Resources,
         steps: Sequence[tuple[str, Sequence[int]]],
         without_gpu: Sequence[str] = (),
+        own: Mapping[int, Resources] | None = None,
     ) -> None:
-        """`steps` are stages with the numbers of their runs, and values of --until with none."""
+        """`steps` are stages with the numbers of their runs, and values of --until with none.
+
+        Runs with their `own` resources go out as an array for each kind.
+        """
         # These only read results, so they need neither a GPU nor the kernels that need one.
         reading = [*command, "--no-train", *without_gpu]
         limit = f"%{self.site.array_limit}" if self.site.array_limit else ""
         job = ""
         for stage, runs in steps:
             if runs:
-                array, after = f"--array={_ranges(runs)}{limit}", job and f"afterok:{job}"
-                job = self.submit(stage, command, resources, array, after=after)
+                kinds, after = collections.defaultdict(list), job and f"afterok:{job}"
+                for run in runs:
+                    kinds[(own or {}).get(run, resources)].append(run)
+                arrays = [
+                    self.submit(
+                        f"{stage}_{k}" if k else stage,
+                        command,
+                        kind,
+                        f"--array={_ranges(some)}{limit}",
+                        after=after,
+                    )
+                    for k, (kind, some) in enumerate(kinds.items())
+                ]
+                job = ":".join(arrays)
             else:
                 # This starts even if a run has failed, to name it.
                 name, after = _READING_JOBS[stage], job and f"afterany:{job}"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from foretrain.io import InputError, paths
+from foretrain.io import InputError, paths, seals
 from foretrain.io.errors import listing
 from foretrain.io.numbers import readings
 from foretrain.logs import Log
@@ -36,6 +36,8 @@ def predictions_for(
         path = paths.as_path(given)
         source = str(path := path / SEAL if path.is_dir() else path)
         given = paths.read_json(path)
+    if isinstance(given, Mapping):
+        seals.require_intact(given, source)
     try:
         rows = given.get("predictions") or given.get("targets") or [given]
         found = [_checked(row, given.get("level", 0.8)) for row in rows]

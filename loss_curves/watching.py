@@ -140,6 +140,14 @@ def watch(
             f"{listing(low)} will end far below the prediction. Check for a leak of the validation "
             "data, and that both are of the same loss."
         )
+    for row in table[has_ended & is_sound & table["predicted"].notna()].itertuples():
+        inside = "inside" if row.predicted_low <= row.latest <= row.predicted_high else "outside"
+        interval = f", {inside} its interval of {row.predicted_low:.4f} to {row.predicted_high:.4f}"
+        notes = [
+            *notes,
+            f"{row.Index} ended at {row.latest:.4f}. The prediction of {row.predicted:.4f} was "
+            f"{row.predicted / row.latest - 1:+.1%} off{interval * (row.predicted_low < row.predicted_high)}.",
+        ]
     table = table.assign(step=whole_if_possible(table["step"]), end=whole_if_possible(ends))
     return Watch(
         table.reset_index(),

@@ -6,8 +6,8 @@ from etils import epath
 
 from foretrain.io import paths
 from foretrain.training import folder
-from scaling_study.design.runs import Run
 from scaling_study.runner import Job
+from scaling_study.trainers.base import Run
 
 _STATE_BYTES = 12  # For each parameter: itself and AdamW's two moments. Muon needs less.
 
@@ -35,12 +35,16 @@ def expected(
             flops_per_second = outcome["examples_per_second"] * run.flops / run.tokens
             speed = max(speed, flops_per_second / _devices(home))
             log_bytes = max(log_bytes, (home / folder.METRICS).stat().length / run.config.steps)
+        elif outcome.get("seconds"):
+            speed = max(speed, run.flops / outcome["seconds"] / _devices(home))
     flops = sum(run.flops for run in targets)
     storage = sum(
-        _STATE_BYTES * run.params * run.config.checkpoint.keep + log_bytes * run.config.steps
+        _STATE_BYTES * run.params * run.config.get("checkpoint", {"keep": 1})["keep"]
+        + log_bytes * run.config.steps
         for run in targets
     )
-    return {"runs": len(targets), "flops": flops, "hours": flops / speed / 3600, "bytes": storage}
+    hours = flops / speed / 3600 if speed else 0.0
+    return {"runs": len(targets), "flops": flops, "hours": hours, "bytes": storage}
 
 
 def _stored_bytes(home: epath.Path) -> int:
@@ -54,4 +58,6 @@ def _stored_bytes(home: epath.Path) -> int:
 
 
 def _devices(home: epath.Path) -> int:
-    return folder.read_record(home)["devices"]["count"]
+    summary = paths.read_json(home / folder.SUMMARY)
+    is_ours = "loss_name" not in summary
+    return folder.read_record(home)["devices"]["count"] if is_ours else summary.get("devices", 1)

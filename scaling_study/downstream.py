@@ -13,9 +13,10 @@ from foretrain.io import paths
 from foretrain.training import Downstream, find_family
 from foretrain.training.family import Size
 from foretrain.training.folder import FORMAT_VERSION
-from scaling_study.design.runs import Design, Run
+from scaling_study.design.runs import Design
 from scaling_study.design.tuning import Rule
 from scaling_study.runner import Job
+from scaling_study.trainers.base import Run
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,25 +1,24 @@
 """Takes a study through its stages here, or says what a cluster has left to do."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import collections
+from collections.abc import Callable
 from typing import Any
 
-import jax
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError, paths, terminal
 from foretrain.io.errors import suggest
 from foretrain.training import find_family, folder
-from foretrain.training.hosts.workers import available_cores, worker_pool
 from scaling_study import seal
 from scaling_study.design import sizing
-from scaling_study.design.runs import Design
+from scaling_study.design.runs import RUNS, Design
+from scaling_study.design.worth import worth_of
 from scaling_study.recipes.study import open_study
 from scaling_study.recipes.variants import variant_configs
-from scaling_study.runner import Pool
 from scaling_study.seal import RECORD, REPORT
 from scaling_study.settings import check_settings, has_variants
-from scaling_study.stages import Staged, UnfinishedError, is_after_the_seal, slots
+from scaling_study.stages import Staged, UnfinishedError, is_after_the_seal, sealed_cells, slots
+from scaling_study.trainers.command import is_command
 
 ENDS = ("design", "prediction", "result")
 
@@ -44,10 +43,16 @@ def run_study(
     study = open_study(config, workdir)
     if until == "design":
         return list_runs(config)
+    if is_command(config) and not (study.workdir / RUNS).exists():
+        for warning in worth_of(study.designs[0])["warnings"]:
+            terminal.warn(warning)
 
     def train_stages(sealed: bool) -> None:
         stages = [stage for stage in study.stages if is_after_the_seal(stage) == sealed]
-        with _pool(workers, study) as pool:
+        sizes = sum(len({cell.size for cell in design.grid.cells}) for design in study.designs)
+        with study.designs[0].trainer.pool(
+            workers, max(sizes, len(study.stages["targets"]))
+        ) as pool:
             for stage in stages if train else ():
                 left = [job for job in study.jobs(stage) if job.outcome(study.workdir) is None]
                 if left:
@@ -73,6 +78,7 @@ def list_runs(config: ConfigDict, *, accelerator: str = "", devices: int = 8) ->
     With an `accelerator`, each run also has the `accumulation` and `remat` that it would need on
     so many `devices`, and their `hours`. A run that cannot fit is refused.
     """
+    accelerator *= not is_command(config)
     previews = {name: _previewed(each) for name, each in _recipes(config).items()}
     stages = slots(*(design for design, _ in previews.values()))
     numbers, runs, notes = {stage: iter(own) for stage, own in stages.items()}, [], []
@@ -99,7 +105,8 @@ def list_runs(config: ConfigDict, *, accelerator: str = "", devices: int = 8) ->
             "side. A run chooses its accumulation and remat again from its compiled step."
         )
     totals = {s: sum(r["flops"] for r in runs if r["stage"] == s) for s in stages if s in known}
-    return {"runs": runs, "flops": totals, "unit": design.family.unit, "notes": notes}
+    listed = {"runs": runs, "flops": totals, "unit": design.trainer.unit, "notes": notes}
+    return listed | worth_of(next(iter(previews.values()))[0])
 
 
 def _known_runs(design: Design, accelerator: str, devices: int) -> list[dict[str, Any]]:
@@ -156,6 +163,29 @@ def jobs_left(
     return [*steps, *after, ("result", [])] if until == "result" else steps
 
 
+def needs_of(config: ConfigDict, workdir: paths.PathLike) -> dict[int, list[tuple[int, str]]]:
+    """For a study of a command, by job: the GPUs and the time of each size that it may have."""
+    designs = [Design(each) for each in _recipes(config).values()]
+    stages, grid, found = slots(*designs), designs[0].grid, {}
+    known = collections.defaultdict(list)
+    for design in designs:
+        known["tuning"] += [run.cell for run in design.tuning()]
+        known["ladder"] += [run.cell for run in design.ladder(design.first_rule)]
+    if (paths.as_path(workdir) / seal.PREDICTION).exists():
+        known["targets"] = sealed_cells(seal.read_prediction(paths.as_path(workdir))) * len(designs)
+    most = min(cell.budget for cell in designs[0].target_cells()) / config.study.reach
+    small = [
+        *grid.cells,
+        *grid.candidates(min(most, config.study.budget))[: config.study.per_slice],
+    ]
+    for stage, numbers in stages.items():
+        possible = grid.sizes if is_after_the_seal(stage) else [cell.size for cell in small]
+        for place, number in enumerate(numbers):
+            sizes = [known[stage][place].size] if known[stage] else possible
+            found[number] = [(config.mesh.gpus[k], config.mesh.time[k]) for _, k in sizes]
+    return found
+
+
 def _left(study: Staged, stage: str) -> list[int]:
     try:
         jobs = zip(study.stages[stage], study.jobs(stage), strict=False)
@@ -166,18 +196,20 @@ def _left(study: Staged, stage: str) -> list[int]:
 
 def _recipes(config: ConfigDict) -> dict[str, ConfigDict]:
     """The checked config of each variant, or else the config itself, with no name."""
-    check_settings(config)
+    if not is_command(config):
+        check_settings(config)
     return variant_configs(config) if has_variants(config) else {"": config}
 
 
 def _preparations(config: ConfigDict) -> list[Callable[[int | None], None]]:
     """Variants with the same data prepare it once."""
-    distinct = {str(each.data): each for each in _recipes(config).values()}.values()
+    recipes = [each for each in _recipes(config).values() if not is_command(each)]
+    distinct = {str(each.data): each for each in recipes}.values()
     return [prepare for each in distinct if (prepare := find_family(each).preparation(each))]
 
 
 def _previewed(config: ConfigDict) -> tuple[Design, list[str]]:
-    if (family := find_family(config)).has_data(config):
+    if is_command(config) or (family := find_family(config)).has_data(config):
         return Design(config), []
     note = f"There is no {config.data.path} here, so the runs are laid out for {family.stand_in}."
     return Design(config, stand_in=True), [note]
@@ -186,14 +218,3 @@ def _previewed(config: ConfigDict) -> tuple[Design, list[str]]:
 def _check_end(until: str) -> None:
     if until not in ENDS:
         raise InputError(f"--until cannot be {until}. {suggest(until, ENDS)}")
-
-
-@contextlib.contextmanager
-def _pool(workers: int | None, study: Staged) -> Iterator[Pool]:
-    """Small runs cannot fill several cores each, so on a CPU they train side by side."""
-    if (workers or len(available_cores())) == 1 or jax.default_backend() != "cpu":
-        yield None
-    else:
-        sizes = sum(len({cell.size for cell in design.grid.cells}) for design in study.designs)
-        with worker_pool(workers, max(sizes, len(study.stages["targets"])), saving=True) as pool:
-            yield pool

@@ -89,7 +89,7 @@ def isoflop_figure(runs: pd.DataFrame, law: Mapping[str, float]) -> Figure:
     return figure
 
 
-def tuning_figure(tuning: Mapping[str, Any], unit: str) -> Figure:
+def tuning_figure(tuning: Mapping[str, Any], unit: str, key: str = "width") -> Figure:
     """Loss against learning rate in each tuned cell, and the rate that the fitted rule gives it."""
     rule = Rule.read(tuning["rule"], unit)
     cells = pd.DataFrame(tuning["trials"]).groupby(["width", unit])
@@ -98,7 +98,12 @@ def tuning_figure(tuning: Mapping[str, Any], unit: str) -> Figure:
         for ((width, data), rows), shade in zip(cells, _shades(len(cells)), strict=True):
             loss, rate = rows.loss.to_numpy(float), rule(width, data)
             axes.plot(
-                rows.rate, loss, "o-", color=shade, ms=4, label=f"Width {width}, {data:,} {unit}"
+                rows.rate,
+                loss,
+                "o-",
+                color=shade,
+                ms=4,
+                label=f"{key.capitalize()} {width:,}, {data:,} {unit}",
             )
             axes.plot(rate, np.interp(np.log(rate), np.log(rows.rate), loss), "D", color=ORANGE)
         axes.plot([], [], "D", color=ORANGE, label="The rule's rate")

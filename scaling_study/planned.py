@@ -14,10 +14,11 @@ from foretrain.training import identity
 from foretrain.training.config import flatten
 from foretrain.training.family import Family, FamilyLike, Size, completed, find_family
 from scaling_study import seal
-from scaling_study.design.grid import Cell
 from scaling_study.design.runs import Design
 from scaling_study.design.tuning import Rule
 from scaling_study.settings import default_settings, has_variants
+from scaling_study.trainers import processes
+from scaling_study.trainers.base import Cell
 
 _WIDEST = 16_384
 _FILE = '''"""A model of {params:,} parameters on {data:,} {unit}, from `foretrain plan`.
@@ -82,6 +83,27 @@ def write_planned_config(
         settings="".join(f"    {key!r}: {value!r},\n" for key, value in changed.items()),
     )
     paths.write_text(target, text)
+
+
+def planned_command(plan: Plan, workdir: epath.Path) -> str | None:
+    """For a study of a command: the one that trains the listed size nearest the plan."""
+    record = paths.read_versioned(workdir / seal.RECORD, seal.FORMAT_VERSION)
+    seal.refuse_variants(record, workdir)
+    if "command" not in record["config"] or plan.params is None or plan.flops is None:
+        return None
+    design, tuned = Design(ConfigDict(record["config"])), seal.read_prediction(workdir)["tuning"]
+    trainer, wanted = design.trainer, {"params": plan.params} | plan.variables
+
+    def distance(size: Size) -> tuple[int, float]:
+        differing = sum(
+            trainer.columns(size)[name] != wanted.get(name) for name in trainer.variables
+        )
+        return differing, abs(math.log(size[0] / wanted["params"]))
+
+    rule = Rule.read(tuned["rule"], trainer.unit) if tuned else design.first_rule
+    run = design.run("planned", Cell(min(trainer.sizes, key=distance), plan.flops), rule)
+    values = {"run": "planned", "out": "planned", **run.config.fields}
+    return processes.filled(run.config.command, values) or str(values)
 
 
 def _nearest_size(family: Family, config: ConfigDict, wanted: float) -> tuple[Size, int]:

@@ -22,7 +22,7 @@ def save_figures(workdir: epath.Path, drawn: Mapping[str, Figure]) -> None:
 
 
 def write_report(workdir: epath.Path, design: Design) -> None:
-    config, unit, downstream = design.config, design.family.unit, design.downstream
+    config, unit, downstream = design.config, design.trainer.unit, design.downstream
     prediction = seal.read_intact(workdir)
     table = seal.read_ladder(workdir)
     runs = table.dropna(subset="loss")
@@ -36,7 +36,7 @@ def write_report(workdir: epath.Path, design: Design) -> None:
         "isoflops": figures.isoflop_figure(runs, prediction["fit"]["law"]),
     }
     if tuned := prediction["tuning"]:
-        drawn["tuning"] = figures.tuning_figure(tuned, unit)
+        drawn["tuning"] = figures.tuning_figure(tuned, unit, design.trainer.first_key)
     if prediction["links"]:
         drawn[downstream.figure_name] = figures.downstream_figure(
             runs, prediction["links"], targets, downstream
@@ -57,7 +57,9 @@ def write_report(workdir: epath.Path, design: Design) -> None:
         runs=runs,
         slices_title=_slices_title(runs),
         table=table.to_dict("records"),
-        about=design.family.about(config, design.task.description),
+        about=design.trainer.about,
+        takes_rate=design.trainer.takes_rate,
+        first_key=design.trainer.first_key,
         unit=unit,
         rule=Rule.read(tuned["rule"], unit) if tuned else design.first_rule,
         config=config,
@@ -72,6 +74,7 @@ def write_report(workdir: epath.Path, design: Design) -> None:
 def _slices_title(runs: pd.DataFrame) -> str:
     """A slice shows its best size if a smaller and a larger one did worse."""
     slices = [own.groupby("params").loss.mean() for _, own in runs.groupby("budget")]
+    slices = [losses for losses in slices if len(losses) > 1]
     shown = sum(0 < losses.argmin() < len(losses) - 1 for losses in slices)
     if shown == len(slices):
         return "Each budget has a best size"

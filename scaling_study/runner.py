@@ -10,16 +10,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import pandas as pd
 from etils import epath
 from ml_collections import ConfigDict
 
 from foretrain import training
-from foretrain.io import paths, terminal
+from foretrain.io import InputError, paths, terminal
+from foretrain.io.tables import write_csv
 from foretrain.training import folder as run_folder
 from foretrain.training.hosts import stopping, workers
 
 Pool = concurrent.futures.Executor | None
 _DIVERGED = "diverged.json"
+NEXT_RUNS = "next_runs.csv"
+_FAULTS_THAT_END = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +56,10 @@ class Job(abc.ABC):
     def train(self, workdir: epath.Path) -> None:
         """Resumes if it has started, and writes `result` last."""
 
+    def request(self, workdir: epath.Path) -> dict[str, Any] | None:
+        """Its row in the table of runs to start, if the user is to start it."""
+        return None
+
     def outcome(self, workdir: epath.Path) -> dict[str, Any] | None:
         """Its result if it finished, the `step` at which it `diverged`, or None."""
         for name in (self.result, _DIVERGED):
@@ -63,6 +71,9 @@ class Job(abc.ABC):
 def train_jobs(workdir: epath.Path, jobs: Sequence[Job], pool: Pool, label: str) -> None:
     """Trains those of `jobs` that have not ended, in `pool` or else in this process."""
     waiting = [job for job in jobs if job.outcome(workdir) is None]
+    if requests := [row for job in waiting if (row := job.request(workdir))]:
+        write_csv(workdir / NEXT_RUNS, pd.DataFrame(requests))
+        terminal.say(f"Start the runs in {workdir / NEXT_RUNS}, each with its folder `out`.")
     # A size goes to one worker, which compiles it once. The costliest go first, to end together.
     by_size = collections.defaultdict(list)
     for job in waiting:
@@ -74,8 +85,26 @@ def train_jobs(workdir: epath.Path, jobs: Sequence[Job], pool: Pool, label: str)
                 _train_each(workdir, group)
         else:
             started = [pool.submit(_train_each, str(workdir), group) for group in groups]
-            for future in concurrent.futures.as_completed(started):
-                future.result()
+            _await(started)
+    if requests and all(job.outcome(workdir) for job in waiting):
+        (workdir / NEXT_RUNS).unlink(missing_ok=True)
+
+
+def _await(started: list[concurrent.futures.Future[None]]) -> None:
+    """Once some job has succeeded, one that fails does not hold up the others."""
+    faults, succeeded = [], False
+    for future in concurrent.futures.as_completed(started):
+        try:
+            future.result()
+            succeeded = True
+        except InputError as error:
+            faults.append(error)
+            if not succeeded and len(faults) >= min(_FAULTS_THAT_END, len(started)):
+                break
+    for fault in faults[1:]:
+        terminal.warn(str(fault))
+    if faults:
+        raise faults[0]
 
 
 def _duration(job: Job) -> float:
@@ -104,8 +133,8 @@ def _progress(workdir: epath.Path, jobs: Sequence[Job], label: str) -> Iterator[
     def look() -> None:
         for index, job in enumerate(jobs):
             log = workdir / job.folder / run_folder.METRICS
-            if done[index] < _duration(job) and log.exists():
-                share = log.read_bytes().count(b"\n") / job.config.steps
+            if done[index] < _duration(job):
+                share = log.read_bytes().count(b"\n") / job.config.steps if log.exists() else 0
                 done[index] = _duration(job) * (1 if job.outcome(workdir) else share)
         bar.update(task, completed=sum(done))
 

@@ -1,10 +1,6 @@
 """The study's three records: the ladder's table, the sealed prediction, and the result."""
 
-import codecs
-import datetime
-import hashlib
 import io
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,11 +11,13 @@ from etils import epath
 
 import fitting
 from fitting.tables.scales import CHANCE_LOSS
-from foretrain.io import InputError, paths
-from foretrain.training import Downstream
+from foretrain.io import InputError, paths, seals
+from foretrain.io.errors import listing
+from foretrain.io.seals import digest
 from scaling_study import forecasts, watching
-from scaling_study.design.runs import Design, Run
+from scaling_study.design.runs import Design
 from scaling_study.downstream import DownstreamJob
+from scaling_study.trainers.base import Run
 
 FORMAT_VERSION = 1
 TABLE, PREDICTION, RESULT = "runs.csv", "prediction.json", "result.json"
@@ -43,7 +41,7 @@ def ladder_table(
             "accuracy": outcomes[run.name].get("val_accuracy", math.nan),
             "train_loss": outcomes[run.name].get("train_loss", math.nan),
             "budget": run.cell.budget,
-            **dict(zip(design.family.size_keys[:2], run.cell.size, strict=False)),
+            **design.trainer.columns(run.cell.size),
             "seed": run.config.seed,
             "learning_rate": run.config.optimiser.learning_rate,
             "seconds": outcomes[run.name].get("seconds", math.nan),
@@ -54,7 +52,13 @@ def ladder_table(
     for job in evaluated:
         figures = design.downstream.figures_of(outcomes[job.name])
         rows[job.backbone.name] |= {f"{job.task}_{name}": v for name, v in figures.items()}
-    table, chance = pd.DataFrame(rows.values()), design.family.chance_loss(design.config)
+    table, chance = pd.DataFrame(rows.values()), design.trainer.chance_loss
+    if not design.trainer.takes_rate:
+        del table["learning_rate"]
+    if len(names := {outcomes[run.name].get("loss_name") for run in ladder} - {None}) > 1:
+        raise InputError(
+            f"The runs end with different losses, {listing(sorted(names))}. Log one in all."
+        )
     return table if chance is None else table.assign(**{CHANCE_LOSS: chance})
 
 
@@ -77,19 +81,24 @@ def fit_table(table: pd.DataFrame, design: Design, resamples: int) -> fitting.Fi
     if table.loss.count() < 5:
         raise InputError(
             f"{table.loss.isna().sum()} of the ladder's {len(table)} runs diverged, and the rest "
-            "cannot be fitted. Lower config.optimiser.learning_rate, in a new --workdir."
+            "cannot be fitted. Lower the learning rate, in a new --workdir."
         )
     by_law = study.prior == "none" or study.law != "chinchilla"
     chosen: dict[str, Any] = {"law": study.law} if by_law else {"prior": study.prior or None}
-    return fitting.fit(table, resamples=resamples, **chosen)
+    sizes = {"params_column": "params", "tokens_column": "tokens", "loss_column": "loss"}
+    using = [] if by_law else design.trainer.variables
+    return fitting.fit(table, resamples=resamples, using=using, **sizes, **chosen)
 
 
 def predict(
-    fit: fitting.Fit, table: pd.DataFrame, targets: Sequence[Run], downstream: Downstream
+    fit: fitting.Fit, table: pd.DataFrame, targets: Sequence[Run], design: Design
 ) -> dict[str, Any]:
     """The part of `prediction.json` that follows from the ladder's table."""
     params, tokens, flops = np.array([(run.params, run.tokens, run.flops) for run in targets]).T
-    predicted = fit.predict(params, tokens, flops)
+    own = pd.DataFrame([design.trainer.columns(run.cell.size) for run in targets])
+    known = {*fit.runs.variables, fit.runs.columns.get("total_params")}
+    downstream, variables = design.downstream, {name: own[name] for name in known.intersection(own)}
+    predicted = fit.predict(params, tokens, flops, variables=variables)
     links, warnings = {}, fit.warnings + predicted.warnings
     columns = {f"{task}_{figure}" for task in downstream.tasks for figure in downstream.figures}
     for column in (name for name in table if name in columns):
@@ -98,7 +107,7 @@ def predict(
             warnings += links[column].warnings
         except InputError:
             warnings.append(f"Too few models have a {column} of their own to predict it from.")
-    carried = fit.predict(params, tokens, flops, metric=list(links)).metrics
+    carried = fit.predict(params, tokens, flops, metric=list(links), variables=variables).metrics
     worst = max((link.losses.max() for link in links.values()), default=0)
     losses = np.linspace(predicted.low.min(), worst, 48)
     fitted = fit.runs.flops
@@ -111,6 +120,7 @@ def predict(
             {
                 "run": run.name,
                 "size": run.cell.size,
+                "settings": design.trainer.columns(run.cell.size),
                 "budget": run.cell.budget,
                 "params": run.params,
                 "tokens": run.tokens,
@@ -138,9 +148,7 @@ def predict(
 
 def write_prediction(workdir: epath.Path, prediction: Mapping[str, Any]) -> None:
     """The caller makes sure that there is none."""
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    head = {"format_version": FORMAT_VERSION, "sealed_at": now}
-    document = {**head, "table_sha256": digest(workdir / TABLE), **prediction}
+    document = {**seals.head(digest(workdir / TABLE)), **prediction}
     _write_checksum(workdir, document)  # First, so that no prediction is ever without one.
     paths.write_json(workdir / PREDICTION, document)
 
@@ -150,7 +158,7 @@ def read_prediction(workdir: epath.Path) -> dict[str, Any]:
     prediction = paths.read_versioned(workdir / PREDICTION, FORMAT_VERSION)
     if (workdir / CHECKSUM).exists():
         sealed = paths.read_versioned(workdir / CHECKSUM, FORMAT_VERSION)["content_sha256"]
-        if sealed != _checksum(prediction):
+        if sealed != seals.checksum(prediction):
             raise InputError(
                 f"{workdir / PREDICTION} was edited after it was sealed, so it is no prediction. "
                 "Restore it, or choose a new --workdir."
@@ -168,14 +176,8 @@ def read_intact(workdir: epath.Path) -> dict[str, Any]:
     return prediction
 
 
-def _checksum(prediction: Mapping[str, Any]) -> str:
-    """Of the values, whatever the layout of the file."""
-    values = json.loads(json.dumps(prediction))
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
-
-
 def _write_checksum(workdir: epath.Path, prediction: Mapping[str, Any]) -> None:
-    record = {"format_version": FORMAT_VERSION, "content_sha256": _checksum(prediction)}
+    record = {"format_version": FORMAT_VERSION, "content_sha256": seals.checksum(prediction)}
     paths.write_json(workdir / CHECKSUM, record)
 
 
@@ -224,12 +226,6 @@ def store_result(workdir: epath.Path, outcome: Mapping[str, Any]) -> dict[str, A
             raise InputError(f"{workdir / PREDICTION} was edited after the result. Restore it.")
     paths.write_json(workdir / RESULT, result)
     return result
-
-
-def digest(path: epath.Path) -> str:
-    """Of the text as we wrote it, though it be saved again with a mark or other line endings."""
-    lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n").splitlines()
-    return hashlib.sha256(b"".join(line + b"\n" for line in lines)).hexdigest()
 
 
 def _interval(index: int, *arrays: np.ndarray) -> dict[str, float]:

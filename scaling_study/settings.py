@@ -10,47 +10,55 @@ from foretrain.training.config import check_config, require_choice, require_rang
 from foretrain.training.family import Family, FamilyLike, find_family
 
 
+def layout_settings(unit: str) -> dict[str, Any]:
+    """The keys of `config.study` that any trainer has."""
+    return {
+        "targets": (),  # FLOPs, for which the fit chooses a size, or (*size, FLOPs).
+        # The ladder is a grid of IsoFLOP slices. Give its total cost, or each slice's budget.
+        "budget": 0.0,  # FLOPs, for everything that is trained before the law is fitted.
+        "slices": 7,
+        "decades": 2.0,  # From the cheapest slice to the most expensive.
+        "budgets": (),
+        "per_slice": 5,  # The sizes of a slice: those nearest ...
+        f"{unit}_per_parameter": 30.0,  # ... this guess at the best one, ...
+        "min_steps": 256,  # ... that take neither too few steps nor too much data.
+        f"max_{unit}": 10**12,
+        "repeats": 1,  # Runs per cell, each with its own seed.
+        "rounds": 2,  # Of widening slices whose best size is at their edge, and repeating ...
+        "noise": 0.004,  # ... cells whose loss is less certain than this fraction.
+        "narrow": False,  # Or rounds spend most of the budget where it narrows the interval, ...
+        "reach": 10.0,  # ... on runs that are at least this many times cheaper than the targets.
+        "branches": False,  # Train each size once, and branch into cooldowns for its cells.
+        # config.optimiser.learning_rate holds at this width and amount of data, and changes
+        # by these powers of them. Tuning starts from this rule.
+        "rate": {"width": 16, unit: 65_536, "width_power": -0.6, f"{unit}_power": -0.3},
+        "tuning": (0.25, 0.5, 1.0, 2.0, 4.0),  # The factors of that rate to try; () is none.
+        "batch_power": 0.0,  # config.batch_size holds at that amount, and follows this power.
+        "loss": "val_loss",  # Or "train_loss": the paper's smoothed training loss.
+        "law": "chinchilla",  # Or "tied", which then also predicts.
+        "prior": "",  # "language" or "general", or by the table. "none" predicts by the law.
+        "resamples": 1000,
+        # Recipes to compare, the baseline first: ({"name": "a", "model.init": ...}, ...).
+        "variants": (),
+    }
+
+
 def default_settings(family: FamilyLike) -> ConfigDict:
     """`config.study`. Each run takes the rest of the config, with its own size, length and seed.
 
     Keys that count data are spelt with the family's unit, as in `max_tokens` or `max_bytes`.
     """
     family = find_family(family)
-    unit = family.unit
     return ConfigDict(
         {
+            **layout_settings(family.unit),
             # A size is the family's `size_keys`, such as (width, depth, heads).
-            "targets": (),  # FLOPs, for which the fit chooses a size, or (*size, FLOPs).
-            # The ladder is a grid of IsoFLOP slices. Give its total cost, or each slice's budget.
-            "budget": 0.0,  # FLOPs, for everything that is trained before the law is fitted.
-            "slices": 7,
-            "decades": 2.0,  # From the cheapest slice to the most expensive.
-            "budgets": (),
             "sizes": (),  # To choose from. By default, the family's for widths 6 to 2048 ...
             "head_length": 8,  # ... with heads of about this length.
-            "per_slice": 5,  # The sizes of a slice: those nearest ...
-            f"{unit}_per_parameter": 30.0,  # ... this guess at the best one, ...
-            "min_steps": 256,  # ... that take neither too few steps nor too much data.
-            f"max_{unit}": 10**12,
-            "repeats": 1,  # Runs per cell, each with its own seed.
-            "rounds": 2,  # Of widening slices whose best size is at their edge, and repeating ...
-            "noise": 0.004,  # ... cells whose loss is less certain than this fraction.
-            "branches": False,  # Train each size once, and branch into cooldowns for its cells.
-            # config.optimiser.learning_rate holds at this width and amount of data, and changes
-            # by these powers of them. Tuning starts from this rule.
-            "rate": {"width": 16, unit: 65_536, "width_power": -0.6, f"{unit}_power": -0.3},
-            "tuning": (0.25, 0.5, 1.0, 2.0, 4.0),  # The factors of that rate to try; () is none.
-            "batch_power": 0.0,  # config.batch_size holds at that amount, and follows this power.
             "total_decay": 1.0,  # Rate times weight decay, summed over a run.
-            "loss": "val_loss",  # Or "train_loss": the paper's smoothed training loss.
-            "law": "chinchilla",  # Or "tied", which then also predicts.
-            "prior": "",  # "language" or "general", or by the table. "none" predicts by the law.
-            "resamples": 1000,
             "evaluations": 20,  # In each run, for NeuNeu to watch; 0 evaluates only at the end.
             "forecaster_steps": 3000,  # Of a NeuNeu that learns from the ladder; 0 trains none.
             "save_ladder": True,  # Whether ladder runs end with a checkpoint, as targets do.
-            # Recipes to compare, the baseline first: ({"name": "a", "model.init": ...}, ...).
-            "variants": (),
             **family.study_settings(),
         }
     )

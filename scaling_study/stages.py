@@ -12,16 +12,17 @@ from ml_collections import ConfigDict
 from foretrain.io import InputError, paths
 from foretrain.io.errors import suggest
 from foretrain.io.tables import write_csv
-from foretrain.training import folder, identity
+from foretrain.training import folder
 from foretrain.training.checkpoints import refuse_patterns
-from foretrain.training.config import recorded, refuse_changes
+from foretrain.training.config import recorded
 from scaling_study import cost, downstream, forecasts, runner, seal
 from scaling_study.design import refinement, tuning
-from scaling_study.design.grid import Cell
-from scaling_study.design.runs import RUNS, Design, Run
+from scaling_study.design.runs import RUNS, Design
 from scaling_study.runner import Job, Pool
 from scaling_study.seal import DECISIONS, FIGURES, RECORD, REPORT
 from scaling_study.settings import has_variants
+from scaling_study.trainers.base import Cell, Run
+from scaling_study.trainers.command import is_command
 
 _RECORDS = (seal.TABLE, seal.PREDICTION, seal.RESULT, folder.RECORD)
 OWN_FILES = (*_RECORDS, REPORT, RUNS, DECISIONS, FIGURES)
@@ -60,7 +61,7 @@ def _counts(design: Design) -> dict[str, int]:
         "cooldowns": cooldowns,
         **{f"round_{number + 1}": in_a_round for number in range(study.rounds)},
         design.downstream.stage: tasks * design.downstream.models,
-        "forecaster": int(design.watches and study.forecaster_steps > 0),
+        "forecaster": int(design.trainer.watches and study.forecaster_steps > 0),
         "targets": len(study.targets),
         f"target_{design.downstream.stage}": tasks * len(study.targets),
     }
@@ -129,24 +130,26 @@ class Study(Staged):
             raise InputError("This config has study.variants. Open it with open_study.")
         self.config, self.design = config, design or Design(config)
         self.designs, self.stages = [self.design], slots(self.design)
-        files = {**self.design.task.data_files, **self.design.downstream.data_files()}
+        trainer = self.design.trainer
+        own = {
+            "format_version": seal.FORMAT_VERSION,
+            "config": recorded(config),
+            **trainer.record(),
+        }
         refuse_patterns(workdir)
+        if is_command(config) and paths.is_remote(workdir):
+            raise InputError("A study of a command needs a --workdir on a disk, and not a bucket.")
         self.workdir = paths.writable_folder(workdir)
         # Looked for first, since another process may be starting this same study.
         found = [name for name in OWN_FILES if (self.workdir / name).exists()]
         if (self.workdir / RECORD).exists():
             record = paths.read_versioned(self.workdir / RECORD, seal.FORMAT_VERSION)
             seal.refuse_variants(record, self.workdir)
-            identity.require_same(record, self.design.task.model, self.workdir)
-            refuse_changes(record["config"], config, self.workdir)
-            folder.refuse_changed_data(record["data_files"], files, self.workdir)
+            if not trainer.may_change(record, self.workdir):
+                return
         else:
             folder.refuse_foreign_files(self.workdir, *found)
-            record = {"config": recorded(config), "data_files": files}
-            record[identity.KEY] = identity.name_of(self.design.task.model)
-            paths.write_json(
-                self.workdir / RECORD, {"format_version": seal.FORMAT_VERSION} | record
-            )
+        paths.write_json(self.workdir / RECORD, own)
 
     def jobs(self, stage: str) -> Sequence[Job]:
         self._require_stage(stage)
@@ -189,7 +192,9 @@ class Study(Staged):
         rule = self._rule()
         if stage.startswith("round"):
             added = self._decided(stage, lambda: self._refine(stage))["runs"]
-            return [self.design.repeat(_cell(run), run["repeat"], rule) for run in added]
+            return [
+                self.design.repeat(refinement.cell_of(run), run["repeat"], rule) for run in added
+            ]
         ladder = self.design.ladder(rule)
         trunks = [run for run in ladder if run.branch is None]
         if stage == "ladder":
@@ -221,14 +226,14 @@ class Study(Staged):
     def _rule(self) -> tuning.Rule:
         tuned = self._tuning()
         return (
-            tuning.Rule.read(tuned["rule"], self.design.family.unit)
+            tuning.Rule.read(tuned["rule"], self.design.trainer.unit)
             if tuned
             else self.design.first_rule
         )
 
     def _tuning(self) -> dict[str, Any] | None:
         def tune() -> dict[str, Any]:
-            runs, unit = self.design.tuning(), self.design.family.unit
+            runs, unit = self.design.tuning(), self.design.trainer.unit
             outcomes = self._outcomes(runs)
             trials = [
                 {
@@ -245,13 +250,25 @@ class Study(Staged):
         return self._decided("tuning", tune) if "tuning" in self.stages else None
 
     def _refine(self, stage: str) -> dict[str, Any]:
-        study, ladder = self.config.study, self._ladder(before=stage)
+        study, ladder = self.design.settings, self._ladder(before=stage)
         table = seal.ladder_table(self.design, ladder, [], self._outcomes(ladder))
         fit, cells = seal.fit_table(table, self.design, 0), {run.name: run.cell for run in ladder}
         misfits = {cells[n]: miss for n, miss in zip(fit.runs.names, fit.residuals, strict=True)}
         spent = sum(run.flops for run in (*self.design.tuning(), *ladder))
         spare = study.budget - spent if study.budget else math.inf
         losses = self._by_cell(ladder)
+        if study.narrow and study.budget:
+            predictor = getattr(fit.predictor, "posterior", fit.predictor)
+            # The last round has most, for the largest run, once the others have placed it.
+            share = 1 if stage == f"round_{study.rounds}" else 0.2
+            targets, repeats = self.design.target_cells(fit), collections.Counter(cells.values())
+            runs = refinement.narrowing_runs(
+                self.design.grid, study, predictor, targets, share * spare
+            )
+            for run in runs:
+                run["repeat"] = repeats[refinement.cell_of(run)]
+                repeats[refinement.cell_of(run)] += 1
+            return {"runs": runs}
         return {"runs": refinement.further_runs(self.design.grid, study, losses, misfits, spare)}
 
     def _predict(self, cells: Sequence[Cell] | None) -> dict[str, Any]:
@@ -262,10 +279,8 @@ class Study(Staged):
         )
         write_csv(self.workdir / seal.TABLE, table)
         fit, tuned = seal.fit_table(table, self.design, study.resamples), self._tuning()
-        targets = self.design.targets(
-            self._rule(), cells or self.design.target_cells(fit.predictor.loss)
-        )
-        prediction = seal.predict(fit, table, targets, self.design.downstream)
+        targets = self.design.targets(self._rule(), cells or self.design.target_cells(fit))
+        prediction = seal.predict(fit, table, targets, self.design)
         prediction["warnings"] += tuned["warnings"] if tuned else []
         edges = refinement.open_edges(self.design.grid, self._by_cell(ladder))
         return prediction | {
@@ -308,8 +323,4 @@ class Study(Staged):
 
 
 def sealed_cells(prediction: dict[str, Any]) -> list[Cell]:
-    return list(map(_cell, prediction["targets"]))
-
-
-def _cell(record: dict[str, Any]) -> Cell:
-    return Cell(tuple(record["size"]), record["budget"])
+    return list(map(refinement.cell_of, prediction["targets"]))

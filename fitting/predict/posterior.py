@@ -44,10 +44,10 @@ _CLEAR_PLATEAU = 3  # The log evidence by which the pilot must prefer one.
 _HOPELESS, _BEATEN = 0.5, 0.05
 
 
-def thinned(runs: Runs, most: int = MOST_RUNS) -> Runs:
+def thinned(runs: Runs, most: int | None = None) -> Runs:
     """In a fixed order: the most expensive, and an even sample of the rest."""
     order = np.lexsort((runs.loss, runs.tokens, runs.params, runs.flops))
-    if len(order) > most:
+    if len(order) > (most := most or MOST_RUNS):
         if runs.is_swarm:
             return runs.select(order[np.linspace(0, len(order) - 1, most).astype(int)])
         cheaper, largest = np.split(order, [-most // 4])

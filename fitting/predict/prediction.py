@@ -1,6 +1,7 @@
 """The loss of runs that have not been trained, with its interval."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,7 +28,7 @@ from fitting.tables.runs import (
 )
 from fitting.tables.scales import Scale
 from fitting.tables.variables import as_shown
-from foretrain.io import InputError
+from foretrain.io import InputError, paths, seals
 
 _NUMBERS = ("params", "tokens", "flops", "loss", "low", "high", "reach")
 
@@ -89,6 +90,16 @@ class Prediction:
     def law_differs(self) -> bool:
         """Whether the law alone lies outside any of the intervals."""
         return bool(np.any((self.law_loss < self.low) | (self.law_loss > self.high)))
+
+    def seal(self, path: paths.PathLike) -> None:
+        """Writes it to a new file, with the time, the version and the hash of the runs' table."""
+        assert self.fitted is not None
+        if (file := paths.as_path(self.fitted.source)).exists() and not file.is_dir():
+            content = file.read_bytes()
+        else:
+            content = np.column_stack([self.fitted.design, self.fitted.loss]).tobytes()
+        document = self.to_dict() | {"table": self.fitted.source}
+        seals.write_sealed(path, document, hashlib.sha256(content).hexdigest())
 
     def to_dict(self) -> dict[str, Any]:
         rows = _rows({name: getattr(self, name) for name in (*_NUMBERS, "law_loss")})

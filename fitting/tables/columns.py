@@ -13,7 +13,7 @@ from foretrain.io.readings import Quantity
 from foretrain.io.tables import Table, column_key
 from foretrain.io.tables.units import split_unit
 
-_USUAL = {
+USUAL = {
     "params": (
         *("params", "N", "parameters", "n_params", "num_params", "n_parameters", "num_parameters"),
         *("model_size", "param_count", "parameter_count", "total_params", "model_params"),
@@ -31,13 +31,13 @@ _USUAL = {
     UNIQUE_TOKENS: ("unique_tokens", "unique_data", "unique_jets"),
     "name": ("run", "name", "run_name", "run_id", "model", "model_name", "id"),
 }
-EXPECTED = tuple(name for names in _USUAL.values() for name in names)
+EXPECTED = tuple(name for names in USUAL.values() for name in names)
 
 SWEPT = {
     "lr": ("lr", "learning_rate", "peak_lr", "max_lr", "base_lr", "peak_learning_rate"),
     "batch": ("batch", "batch_size", "bs", "bsz", "global_batch", "global_batch_size", "gbs"),
 }
-_USUAL |= SWEPT
+USUAL |= SWEPT
 # Used, with a note, when the table has none of the usual names and only one of these.
 _LIKELY = {
     "params": r"param(eter)?s(?!per|.*(rate|lr|batch|decay|dropout|name)).*|size",
@@ -67,11 +67,11 @@ def perhaps(table: Table, role: str) -> str:
 
 
 def is_usual(column: str, role: str) -> bool:
-    return column_key(split_unit(column).name) in map(column_key, _USUAL[role])
+    return column_key(split_unit(column).name) in map(column_key, USUAL[role])
 
 
 def candidates_for(table: Table, role: str) -> list[str]:
-    keys = set(map(column_key, _USUAL[role]))
+    keys = set(map(column_key, USUAL[role]))
     bare = {column: split_unit(column).name for column in table.columns}
     usual = [c for c in table.columns if column_key(bare[c]) in keys]
     # Beside a longer name, `d` is a width and `n` a count of something else.
@@ -97,7 +97,7 @@ def find_columns(
         if role == "flops" and "tokens" in found:  # A guess is not worth its risk then.
             candidates = [c for c in candidates if is_usual(c, role) or "flop" in c.lower()]
         if role == "name":
-            candidates = [c for name in _USUAL[role] for c in table.matching(name)]
+            candidates = [c for name in USUAL[role] for c in table.matching(name)]
             candidates = [c for c in candidates if table.columns.count(c) == 1][:1]
         if len(set(candidates)) < len(candidates):
             problems.append(f"Two columns have one name, among {_some(candidates)}: rename one.")
@@ -129,13 +129,13 @@ def describe_column(role: str, column: str) -> Quantity:
     if role == "loss":
         kind = kind_of(column) or LOSS
         return Quantity(column, kind.name, "", kind.better)
-    factor = split_unit(column).factor if role in _USUAL else 1
+    factor = split_unit(column).factor if role in USUAL else 1
     return Quantity(column, role.replace("_", " "), f"in units of {factor:g}" * (factor != 1))
 
 
 def read_variable(table: Table, column: str, name: str) -> Floats:
     """A known variable is a count, with its unit. Any other is taken as it stands."""
-    if name in _USUAL:
+    if name in USUAL:
         return read_positive(table, column, name)
     values = table.numbers(column)
     if len(wrong := np.flatnonzero(~np.isfinite(values))):

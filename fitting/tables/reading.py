@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from fitting.stats.arrays import Floats
 from fitting.tables import plausibility
+from fitting.tables.collecting import collect
 from fitting.tables.columns import (
     EXPECTED,
     candidates_for,
@@ -36,7 +38,7 @@ from fitting.tables.variables import (
     with_mean_loss,
     with_variables,
 )
-from foretrain.io import kinds
+from foretrain.io import kinds, paths
 from foretrain.io.errors import InputError, listing
 from foretrain.io.numbers import Number
 from foretrain.io.tables import Table, TableLike, read_table
@@ -195,8 +197,10 @@ def read_runs(
     using: str | Sequence[str] = (),
     mixture: str | Sequence[str] = (),
     loss_weights: Mapping[str, Number] | Sequence[str] = (),
+    name_pattern: str | None = None,
+    tokens_per_step: Number | None = None,
 ) -> Runs:
-    """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, or from a DataFrame.
+    """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, a DataFrame or a folder of runs.
 
     Args:
       table: It needs params, loss, and tokens or flops. Columns with the usual names are found in
@@ -217,11 +221,22 @@ def read_runs(
         no params or tokens.
       loss_weights: Where `loss_column` matches several, as "loss_*" does, the loss is their mean.
         Each has a weight of 1, unless this gives another.
+      name_pattern, tokens_per_step: For a folder, as for `collect`.
     """
     factor = float(
         positive("flops_factor", DEFAULT_FLOPS_FACTOR if flops_factor is None else flops_factor)
     )
     losses = [loss_column] if isinstance(loss_column, str) else list(loss_column or ())
+    if isinstance(table, str | os.PathLike) and (folder := paths.as_path(table)).is_dir():
+        if (folder / "study.json").exists():
+            table = folder / "runs.csv"
+        else:
+            keys = {"params_column": params_column, "tokens_column": tokens_column}
+            keys |= {"flops_column": flops_column, "loss_column": next(iter(losses), None)}
+            table = collect(
+                table, name_pattern=name_pattern, tokens_per_step=tokens_per_step, **keys
+            )
+            params_column, tokens_column, flops_column, losses = "params", None, None, ["loss"]
     chosen = {
         "params": params_column,
         "tokens": tokens_column,

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +11,9 @@ from foretrain.io.errors import suggest
 from foretrain.io.numbers import parse_number
 from launch.commands.options import WITH_OVERRIDES, Config, Json, configured
 from launch.commands.study import demo_config
+
+if TYPE_CHECKING:
+    from launch.slurm import Resources
 
 app = typer.Typer()
 launch_app = typer.Typer(help="Run a subcommand on several hosts.", no_args_is_help=True)
@@ -87,25 +90,33 @@ def slurm(
     resources = Resources(nodes, gpus_per_node, processes_per_node, cpus, time)
     resources.options()
     if command[0] in ("study", "demo") and options.params.get("run") is None:
-        queue.submit_study(command, resources, *_jobs_left(options, print_only))
+        queue.submit_study(command, resources, *_jobs_left(options, resources, print_only))
         return
     if "config" in options.params:
-        configured(options.params["config"], options.args)
+        configured(options.params["config"], options.args, command[0] == "study")
     queue.submit("run", command, resources)
 
 
-def _jobs_left(options: Any, print_only: bool) -> tuple[list[tuple[str, list[int]]], list[str]]:
-    """With the overrides for jobs that have no GPU. This also indexes the corpus, once."""
-    from scaling_study.driver import jobs_left
+def _jobs_left(options: Any, usual: "Resources", print_only: bool) -> tuple[Any, ...]:
+    """With the overrides for jobs that have no GPU, and each run's own resources.
+
+    This also indexes the corpus, once.
+    """
+    from scaling_study.driver import jobs_left, needs_of
 
     if not options.params["workdir"]:
         raise InputError("A study needs a folder. Give --workdir.")
     name = options.params.get("config") or demo_config(options.params["workdir"], options.args)
-    config = configured(name, options.args)
-    if needs_gpu := config.model.get("attention") == "cudnn":
+    config, own = configured(name, options.args, is_study=True), {}
+    if needs_gpu := config.get("model", {}).get("attention") == "cudnn":
         config.model.attention = "xla"
+    if "command" in config:
+        if not config.command or usual.nodes * usual.processes_per_node > 1:
+            raise InputError("On Slurm, a ladder.toml needs a command, which runs on one node.")
+        for number, needs in needs_of(config, options.params["workdir"]).items():
+            own[number] = usual.enough_for([(n * config.mesh.needs_gpus, t) for n, t in needs])
     left = jobs_left(config, options.params["workdir"], options.params["until"], not print_only)
-    return left, ["--config.model.attention=xla"] * needs_gpu
+    return left, ["--config.model.attention=xla"] * needs_gpu, own
 
 
 @launch_app.command()

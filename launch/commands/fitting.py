@@ -1,12 +1,14 @@
 """`fit`, `predict`, `plan` and `backtest`."""
 
 import functools
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from foretrain.io import InputError
 from foretrain.io.numbers import parse_number
 from launch.commands.options import Encoding, option, say_what_was_read, with_options
 
@@ -34,6 +36,10 @@ Metric = Annotated[list[str] | None, option("Also predict this column. Repeatabl
 Set = Annotated[
     list[str] | None, _variable("The new run's value. Repeatable.", "NAME=VALUE", "--set")
 ]
+NamePattern = Annotated[
+    str | None, _reading("For a folder: named groups in the runs' names are columns.", "REGEX")
+]
+PerStep = Annotated[str | None, _reading("For a folder of runs that count only steps.", "N")]
 Unique = Annotated[str | None, option("The distinct data, which a longer run repeats.", "U")]
 
 
@@ -50,7 +56,7 @@ RunsTable = Annotated[
     str,
     typer.Argument(
         metavar="RUNS",
-        help="A table of params, loss, and tokens or flops: CSV, TSV, Parquet, JSONL or xlsx.",
+        help="A table of params, loss, and tokens or flops: CSV, TSV, Parquet, JSONL or xlsx. Or a folder of runs.",
     ),
 ]
 
@@ -78,10 +84,17 @@ def table_options(
     flops_factor: Annotated[
         str | None, _reading("FLOPs per parameter per datum: the table's, or 6.", "K")
     ] = None,
+    name_pattern: NamePattern = None,
+    tokens_per_step: PerStep = None,
     encoding: Encoding = "utf-8",
 ) -> dict[str, Any]:
     """The arguments of `read_runs`."""
-    return locals() | {"where": where or ()} | numbers(flops_factor=flops_factor)
+    counts = {"flops_factor": flops_factor, "tokens_per_step": tokens_per_step}
+    return (
+        {k: v for k, v in locals().items() if k != "counts"}
+        | {"where": where or ()}
+        | numbers(**counts)
+    )
 
 
 def _variable_options(
@@ -199,12 +212,25 @@ def _write_report(result: "Fit", path: Path | None, **contents: Any) -> None:
         terminal.say(f"Wrote {path}.")
 
 
-def _write_config(chosen: "Plan", table: str, config: str | None, out: str) -> None:
+def _write_config(chosen: "Plan", result: "Fit", config: str | None, out: str) -> None:
+    from fitting.predict.priors import choose_kind
     from foretrain.io import paths, terminal
     from launch.config_files import load_config
     from scaling_study import seal, write_planned_config
+    from scaling_study.planned import planned_command
 
-    study, name = paths.as_path(table).parent, config or "jets_pretrain"
+    study, name = paths.as_path(result.runs.source).parent, config or "jets_pretrain"
+    if (study / seal.RECORD).exists():
+        if command := planned_command(chosen, study):
+            terminal.say(
+                f"A study of a command has no config to write. This trains the plan:\n{command}"
+            )
+            return
+    elif config is None and choose_kind(result.runs, result.prior) == "language":
+        raise InputError(
+            "These look like a language model's runs, and --write-config would write a jet "
+            "tagger's. Name the recipe with --config, or leave --write-config out."
+        )
     base = load_config(name)
     # A study's folder cannot say what its family is, so a fork's own config stands in for that.
     is_fork = not base.family.startswith("particlevit_jax.")
@@ -259,6 +285,9 @@ def predict(
     unique_tokens: Unique = None,
     variables: Set = None,
     metric: Metric = None,
+    seal: Annotated[
+        str | None, _output("Record it with the time and the table's hash, for watch.", "FILE.json")
+    ] = None,
     as_json: Json = False,
     report: Report = None,
 ) -> None:
@@ -266,7 +295,11 @@ def predict(
     target = numbers(params=params, tokens=tokens, unique_tokens=unique_tokens)
     from fitting.predict import summaries
     from fitting.verbs import check_target, predict_one
+    from foretrain.io import outputs, seals, terminal
 
+    if seal:
+        seals.refuse_resealing(seal)
+        outputs.check_output(seal, [".json"])
     if at or not any(further.values()):
         check_target(params or unique_tokens or variables if at else params, tokens, at)
     result = _fit(runs, reading | further, settings, report, at)
@@ -275,6 +308,9 @@ def predict(
     else:
         prediction = result.predict_table(at, metric=metric)
     _write_report(result, report, prediction=prediction)
+    if seal:
+        prediction.seal(seal)
+        terminal.say(f"The prediction is sealed in {seal}.")
     print_answer(
         _with_fit(prediction.to_dict(), result), [summaries.of_prediction(prediction)], as_json
     )
@@ -343,8 +379,53 @@ def plan(
     chosen = result.plan(**goals, **limits, metric=metric, accelerator=accelerator)
     _write_report(result, report, plan=chosen, metric=metric)
     if write_config is not None:
-        _write_config(chosen, result.runs.source, config, write_config)
+        _write_config(chosen, result, config, write_config)
     print_answer(_with_fit(chosen.to_dict(), result), summaries.of_plan(chosen), as_json)
+
+
+@app.command()
+def collect(
+    folder: Annotated[str, typer.Argument(help="It holds a folder for each run.")],
+    out: Annotated[str | None, option("Write the table here.", "FILE.csv")] = None,
+    params_column: Annotated[str | None, option("The key of the model's size.", "KEY")] = None,
+    tokens_column: Annotated[str | None, option("The key of its tokens.", "KEY")] = None,
+    flops_column: Annotated[str | None, option("The key of its compute.", "KEY")] = None,
+    loss_column: Annotated[str | None, option("Which loss, if runs log several.", "KEY")] = None,
+    name_pattern: NamePattern = None,
+    tokens_per_step: PerStep = None,
+    as_json: Json = False,
+) -> None:
+    """Make a table of the finished runs in a folder, from what their trainer left."""
+    keys = {k: v for k, v in locals().items() if k.endswith("_column")}
+    from fitting.tables import collecting
+    from foretrain.io import outputs, terminal
+    from foretrain.io.errors import listing
+
+    if out:
+        outputs.check_output(out, outputs.TABLES)
+    table = collecting.collect(
+        folder, **keys, name_pattern=name_pattern, **numbers(tokens_per_step=tokens_per_step)
+    )
+    if out:
+        outputs.write_table(out, table.frame)
+    if as_json:
+        left_out = [{"run": run, "reason": reason} for run, reason in table.left_out]
+        rows = json.loads(table.frame.to_json(orient="records", double_precision=15))
+        terminal.print_json({"runs": rows, "notes": table.notes, "left_out": left_out})
+    else:
+        terminal.print_text(
+            f"Found {len(table):,} finished runs" + f", and wrote {out}" * bool(out) + "."
+        )
+        shown = table.frame.iloc[: 0 if out else None, :8]
+        if len(shown):
+            terminal.print_table(
+                list(shown),
+                ([f"{x:.5g}" if isinstance(x, float) else x for x in row] for row in shown.values),
+            )
+    for note in table.notes:
+        terminal.say(note)
+    if table.left_out:
+        terminal.warn(f"Left out {listing((f'{run} ({why})' for run, why in table.left_out), 8)}.")
 
 
 @_command

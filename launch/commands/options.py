@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from foretrain.io import InputError
+
 if TYPE_CHECKING:
     from foretrain.io.readings import Reading
 
@@ -68,10 +70,12 @@ def say_what_was_read(reading: "Reading") -> None:
         terminal.say(line)
 
 
-def configured(name: str, leftovers: list[str], **settings: Any) -> Any:
+def configured(name: str, leftovers: list[str], is_study: bool = False, **settings: Any) -> Any:
     """The config called `name`, with the options that were given and then the overrides."""
     from launch.config_files import load_config, parse_overrides
 
+    if name.lower().endswith(".toml") and not is_study:
+        raise InputError(f"{name} describes a study. Give it to `foretrain study`.")
     given = {key: value for key, value in settings.items() if value is not None}
     return load_config(name, given | parse_overrides(leftovers))
 

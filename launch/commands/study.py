@@ -1,14 +1,14 @@
 """Subcommands that run a scaling study."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
 
 from foretrain.io import InputError
 from launch import distributed
-from launch.commands.options import WITH_OVERRIDES, Config, Json, Workdir, configured
+from launch.commands.options import WITH_OVERRIDES, Json, Workdir, configured
 
 app = typer.Typer()
 
@@ -56,7 +56,12 @@ def demo_config(workdir: str, overrides: list[str]) -> str:
 @app.command(context_settings=WITH_OVERRIDES)
 def study(
     context: typer.Context,
-    config: Config,
+    config: Annotated[
+        str,
+        typer.Option(
+            help="A ladder.toml for any trainer, or a family's config. --config.KEY=VALUE sets a key."
+        ),
+    ] = "ladder.toml",
     workdir: Workdir = "",
     until: Until = "result",
     workers: Workers = None,
@@ -68,19 +73,30 @@ def study(
         str, typer.Option(help="For --print: such as a100 or tpu-v5e.")
     ] = "h100",
     devices: Annotated[int, typer.Option(help="For --print: how many each run has.")] = 8,
+    init: Annotated[
+        bool, typer.Option("--init", help="Write a ladder.toml to start from.")
+    ] = False,
 ) -> None:
     """Train a ladder of small models, seal a prediction, then train the large ones."""
+    if init:
+        from scaling_study.trainers.ladder_file import write_example
+
+        write_example(config)
+        print(
+            f"Wrote {config}. Edit it, and check it with: foretrain study --config {config} --print"
+        )
+        return
     if not (workdir or print_only):
         raise InputError("A study needs a folder. Give --workdir, or --print to list its runs.")
     if distributed.is_distributed() and run is None:
         raise InputError(
             "Several processes share one run, not a study. Add --run NAME, or use launch slurm."
         )
-    with distributed.joined():
+    with _beside_a_trainer() if config.lower().endswith(".toml") else distributed.joined():
         from foretrain.io import terminal
         from scaling_study import list_runs, open_study, run_study
 
-        settings = configured(config, context.args)
+        settings = configured(config, context.args, is_study=True)
         if print_only:
             document = list_runs(settings, accelerator=accelerator, devices=devices)
         elif run is None:
@@ -100,10 +116,25 @@ def study(
         terminal.print_table(header, map(_target_row, document["targets"]))
 
 
+@contextlib.contextmanager
+def _beside_a_trainer() -> Iterator[None]:
+    """The GPUs are the command's. An environment variable would reach it too."""
+    import jax
+
+    if distributed.is_distributed():
+        raise InputError("A command runs as one process on one node. Leave out --nodes.")
+    jax.config.update("jax_platforms", "cpu")
+    yield
+
+
 def _print_runs(document: Mapping[str, Any]) -> None:
     from foretrain.io import terminal
 
-    runs = document["runs"]
+    runs, (width, at_twice) = document["runs"], document["expected"].values()
+    terminal.print_text(
+        f"Expect a sealed 80% interval of about ±{width:.1%} in loss, or ±{at_twice:.1%} for twice "
+        "the budget.\n"
+    )
     header = ["run", "number", "parameters", document["unit"], "FLOPs"]
     rows = [
         [r["run"], r["number"], f"{r['params']:,}", f"{r['tokens']:,}", f"{r['flops']:.2e}"]
@@ -120,6 +151,8 @@ def _print_runs(document: Mapping[str, Any]) -> None:
     print()
     terminal.print_table(["stage", "FLOPs"] + ["accelerator hours"] * is_sized, stages)
     print("", *document["notes"], sep="\n")
+    for warning in document["warnings"]:
+        terminal.warn(warning)
 
 
 def _print_differences(document: Mapping[str, Any], finished: bool) -> None:

@@ -1,69 +1,73 @@
 """The IsoFLOP grid: which sizes are trained at which budgets."""
 
-import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
+import fitting
+from fitting.tables.variables import coded
 from foretrain.io import InputError
-from foretrain.training.family import Family, Size
-from foretrain.training.resources.costs import flops_per_example
-from foretrain.training.task import Task, network
+from scaling_study.trainers.base import Cell, Trainer
 
-# At width 4, runs scatter by several percent between seeds.
-_WIDTHS = sorted([2**k for k in range(3, 12)] + [3 * 2**k for k in range(1, 10)])
-_KEPT_FOR_ROUNDS = 0.2  # Of config.study.budget.
+_KEPT_FOR_ROUNDS = {False: 0.2, True: 0.7}  # Of config.study.budget, by config.study.narrow.
 _FEWEST_CELLS = 6  # One more than the law has coefficients.
 _MOST_RUNS = 10_000
-
-
-class Cell(NamedTuple):
-    size: Size
-    budget: float
+_FEWEST_STEPS = (256, 64, 16, 1)  # If the config gives none, the most that leaves a ladder.
 
 
 class Grid:
-    """`build` gives a size's task. Its model is measured only if the grid needs to know."""
-
-    def __init__(self, config: ConfigDict, family: Family, build: Callable[[Size], Task]) -> None:
-        self._config, self._study, self._family = config, config.study, family
-        self.params = functools.cache(lambda size: _count_params(build(size)))
-        self.flops_per_datum = functools.cache(lambda size: _count_flops(build(size), config))
-        self.most_data = config.study[f"max_{family.unit}"]
-        listed = list(map(tuple, self._study.sizes))
-        usual = (family.size_of_width(width, self._study.head_length) for width in _WIDTHS)
-        self.sizes: list[Size] = sorted(listed or set(usual), key=self.flops_per_datum)
+    def __init__(self, config: ConfigDict, trainer: Trainer) -> None:
+        self._config, self._study, self.trainer = config, config.study, trainer
+        self.params, self.flops_per_datum = trainer.params, trainer.flops_per_datum
+        self.sizes, self.most_data = trainer.sizes, config.study[f"max_{trainer.unit}"]
         self.budgets = sorted(map(float, self._study.budgets)) or self._budgets_within_total()
-        self.cells = sorted(cell for budget in self.budgets for cell in self._slice(budget))
+        for fewest in [self._study.min_steps] if self._study.min_steps else _FEWEST_STEPS:
+            self._min_steps = fewest
+            self.cells = sorted(cell for budget in self.budgets for cell in self._slice(budget))
+            if len(self.cells) >= 2 * _FEWEST_CELLS:
+                break
         self._check()
 
     def name(self, cell: Cell) -> str:
-        sizes = (f"{key[0]}{n}" for key, n in zip(self._family.size_keys, cell.size, strict=True))
-        return f"{'-'.join(sizes)}_c{cell.budget:.3g}".replace("+", "")
+        return f"{self.trainer.label(cell.size)}_c{cell.budget:.3g}".replace("+", "")
+
+    def steps(self, cell: Cell) -> int:
+        return round((data := self.data(cell)) / self.batch_size(data))
+
+    def variables(self, cells: Sequence[Cell]) -> dict[str, list[Any]]:
+        """By column, as a prediction takes them."""
+        own = [self.trainer.columns(cell.size) for cell in cells]
+        return {name: [each[name] for each in own] for name in self.trainer.variables}
+
+    def as_runs(self, cells: Sequence[Cell], fitted: fitting.Runs | None = None) -> fitting.Runs:
+        """With no losses. Their variables are coded as those of `fitted`, or left out."""
+        rows = [(self.params(cell.size), self.data(cell), cell.budget, math.nan) for cell in cells]
+        params, tokens, flops, loss = np.reshape(rows, (-1, 4)).T
+        given = {} if fitted is None else coded(fitted, self.variables(cells))
+        names = np.array(list(map(self.name, cells)), object)
+        return fitting.Runs(params, tokens, flops, loss, names, variables=given)
 
     def data(self, cell: Cell) -> float:
         return cell.budget / self.flops_per_datum(cell.size)
 
     def batch_size(self, data: float) -> int:
         """The config's, doubled or halved, so that it still divides among the devices."""
-        usual = self._study.rate[self._family.unit]
+        usual = self._study.rate[self.trainer.unit]
         doublings = round(self._study.batch_power * math.log2(data / usual))
         return max(1, round(self._config.batch_size * 2.0**doublings))
 
     def allows(self, cell: Cell) -> bool:
-        data = self.data(cell)
-        steps = round(data / self.batch_size(data))
-        return steps >= self._study.min_steps and data <= self.most_data
+        return self.steps(cell) >= self._min_steps and self.data(cell) <= self.most_data
 
     def candidates(self, budget: float) -> list[Cell]:
         """The cells that a budget allows, nearest the guess at the best size first."""
 
         def distance(cell: Cell) -> float:
             ratio = self.data(cell) / self.params(cell.size)
-            return abs(math.log(ratio / self._study[f"{self._family.unit}_per_parameter"]))
+            return abs(math.log(ratio / self._study[f"{self.trainer.unit}_per_parameter"]))
 
         return sorted(
             filter(self.allows, (Cell(size, budget) for size in self.sizes)), key=distance
@@ -87,7 +91,11 @@ class Grid:
         shares = np.logspace(-study.decades, 0, study.slices).tolist()
         cost = sum(shares) * min(study.per_slice, len(self.sizes)) * study.repeats
         cost += 2 * len(study.tuning) * sum(_tuned(shares))
-        top = study.budget * (1 - _KEPT_FOR_ROUNDS * bool(study.rounds)) / cost
+        top = (
+            study.budget
+            * (1 - _KEPT_FOR_ROUNDS[study.get("narrow", False)] * bool(study.rounds))
+            / cost
+        )
         unit = 10.0 ** (math.floor(math.log10(top)) - 1)
         return sorted({float(f"{share * (top // unit) * unit:.3g}") for share in shares})
 
@@ -95,21 +103,11 @@ class Grid:
         if len(self.cells) < _FEWEST_CELLS or len({cell.size for cell in self.cells}) < 2:
             raise InputError(
                 f"The ladder has {len(self.cells)} cells, and the law needs {_FEWEST_CELLS}, of "
-                "two sizes or more. Raise config.study.budget, add sizes or budgets, or loosen "
-                f"min_steps and max_{self._family.unit}."
+                "two sizes or more. Raise the budget, add sizes or budgets, or loosen "
+                f"min_steps and max_{self.trainer.unit}."
             )
         if (count := len(self.cells) * self._study.repeats) > _MOST_RUNS:
             raise InputError(f"The study has {count:,} runs. Cut it to at most {_MOST_RUNS:,}.")
-
-
-def _count_params(task: Task) -> int:
-    return network(task.model, task.architecture).size
-
-
-def _count_flops(task: Task, config: ConfigDict) -> float:
-    if not (flops := flops_per_example(task, config.batch_size)):
-        raise InputError("The model has no matrix product. State its task's flops_per_example.")
-    return flops
 
 
 def _tuned(budgets: list[float]) -> list[float]:

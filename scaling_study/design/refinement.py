@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from scaling_study.design.grid import Cell, Grid
+from fitting.plan.ladders import most_informative
+from fitting.predict.posterior import Posterior
+from scaling_study.design.grid import Grid
+from scaling_study.trainers.base import Cell
 
 Losses = Mapping[Cell, Sequence[float]]  # Of each run of a cell; NaN if it diverged.
+_BUDGETS = 12  # That a round chooses among.
 
 
 def most_runs(grid: Grid, study: ConfigDict) -> int:
     """In one round. Slurm is asked for this many before any loss is known."""
-    return len(grid.budgets) * (study.repeats + 1)
+    return len(grid.budgets) * (1 if study.narrow else study.repeats + 1)
 
 
 def further_runs(
@@ -42,6 +46,30 @@ def further_runs(
             repeats[cell] += 1
             spare -= cell.budget
     return runs
+
+
+def narrowing_runs(
+    grid: Grid,
+    study: ConfigDict,
+    predictor: Posterior,
+    targets: Sequence[Cell],
+    spare: float,
+    rounds: int = 1,
+) -> list[dict[str, Any]]:
+    """Those that narrow the targets' intervals most for `spare` FLOPs, without their repeats."""
+    most = min(spare, min(cell.budget for cell in targets) / study.reach)
+    budgets = np.geomspace(grid.budgets[0], max(most, grid.budgets[0]), _BUDGETS) / 1.005
+    cells = [c for b in budgets for c in grid.candidates(float(f"{b:.3g}"))[: study.per_slice]]
+    if not cells or spare <= 0:
+        return []
+    fitted = predictor.runs if predictor.runs.variables else None
+    options, wanted = (grid.as_runs(each, fitted) for each in (cells, targets))
+    chosen = most_informative(predictor, options, wanted, spare, rounds * most_runs(grid, study))
+    return [cells[index]._asdict() | {"reason": "interval"} for index in chosen]
+
+
+def cell_of(record: Mapping[str, Any]) -> Cell:
+    return Cell(tuple(record["size"]), record["budget"])
 
 
 def open_edges(grid: Grid, losses: Losses) -> list[tuple[Cell, int]]:

@@ -10,7 +10,9 @@ from foretrain.io import InputError
 from foretrain.io.accelerators import find_accelerator
 from foretrain.training.hosts import feed
 from foretrain.training.resources import memory
-from scaling_study.design.runs import Design, Run
+from scaling_study.design.runs import Design
+from scaling_study.trainers.base import Run
+from scaling_study.trainers.family import FamilyTrainer
 
 UTILISATION = 0.4  # An assumption.
 
@@ -19,6 +21,8 @@ def size_up(
     design: Design, runs: Sequence[Run], accelerator: str, devices: int
 ) -> dict[str, dict[str, Any]]:
     """By name: `accumulation`, `remat`, and the `hours` of all its devices, waiting included."""
+    trainer = design.trainer
+    assert isinstance(trainer, FamilyTrainer)
     chip, mesh = find_accelerator(accelerator)[1], design.config.mesh
     if devices < 1 or devices % (mesh.slices * mesh.fsdp * mesh.tensor):
         raise InputError(f"--devices is {devices}. Give a multiple of config.mesh's axes.")
@@ -26,7 +30,7 @@ def size_up(
     readers = mesh.readers if mesh.readers >= 0 else feed.MOST_READERS
     fed = (
         design.config.batch_size
-        * feed.batches_per_second(design.task.batches, readers)
+        * feed.batches_per_second(trainer.task.batches, readers)
         * chip.hosts(devices)
     )
     whole: list[Run] = []  # Those that fit as they are. Nothing smaller needs to be traced.
@@ -40,7 +44,7 @@ def size_up(
         ):
             return run.config
         config = memory.fitted(
-            run.config, limit, lambda c: memory.traced(design.build(c), c, devices), run.name
+            run.config, limit, lambda c: memory.traced(trainer.build(c), c, devices), run.name
         )
         if config == run.config:
             whole.append(run)

@@ -51,8 +51,7 @@ def tune(start: Rule, trials: Sequence[Mapping[str, Any]], unit: str) -> dict[st
     table = pd.DataFrame(trials).astype({"loss": float})
     if table.groupby("cell").loss.count().max() < 3:
         raise InputError(
-            "Nearly all the tuning runs diverged. Lower config.optimiser.learning_rate, in a new "
-            "--workdir."
+            "Nearly all the tuning runs diverged. Lower the learning rate, in a new --workdir."
         )
     # The width stands for the size. A cell has one batch, whose effect is part of its data's.
     widths, data, rates = table[["width", unit, "rate"]].to_numpy(float).T
@@ -77,8 +76,7 @@ def tune(start: Rule, trials: Sequence[Mapping[str, Any]], unit: str) -> dict[st
     cells = table.groupby(["width", unit]).cell.first()
     warnings = [
         f"The best learning rate of {cells[edge[:2]]} is at the edge of those tried, so the ladder "
-        "may be under-tuned. Move config.optimiser.learning_rate that way, or widen "
-        "config.study.tuning."
+        "may be under-tuned. Move the config's learning rate that way, or widen its tuning."
         for edge in sweep.edges
     ]
     return {"rule": rule.stored(unit), "trials": list(trials), "warnings": warnings}

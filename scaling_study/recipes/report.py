@@ -32,7 +32,9 @@ def write_report(workdir: epath.Path, config: ConfigDict, unit: str) -> None:
     }
     for name in prediction[VARIANTS]:
         if tuned := seal.read_prediction(workdir / VARIANTS / name)["tuning"]:
-            drawn[f"tuning_{name}"] = figures.tuning_figure(tuned, unit)
+            drawn[f"tuning_{name}"] = figures.tuning_figure(
+                tuned, unit, "params" if "command" in config else "width"
+            )
     save_figures(workdir, drawn)
     write_page(
         workdir / seal.REPORT,

@@ -41,6 +41,10 @@ class VariantJob(Job):
     def name(self) -> str:
         return f"{self.variant}/{self.job.name}"
 
+    def request(self, workdir: epath.Path) -> dict[str, Any] | None:
+        row = self.job.request(workdir / VARIANTS / self.variant)
+        return row and {"variant": self.variant, **row}
+
     def train(self, workdir: epath.Path) -> None:
         self.job.train(workdir / VARIANTS / self.variant)
 
@@ -106,7 +110,7 @@ class RecipeStudy(Staged):
 
         for study in self.studies.values():
             study.write_report()
-        write_report(self.workdir, self.config, self.designs[0].family.unit)
+        write_report(self.workdir, self.config, self.designs[0].trainer.unit)
 
 
 def open_study(config: ConfigDict, workdir: paths.PathLike) -> Study | RecipeStudy:

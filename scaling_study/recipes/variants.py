@@ -11,6 +11,8 @@ from foretrain.io.errors import suggest
 from foretrain.training.config import flatten
 from foretrain.training.family import completed, find_family
 from scaling_study.settings import check_settings
+from scaling_study.trainers import ladder_file
+from scaling_study.trainers.command import is_command
 
 _MOST_VARIANTS = 16
 _NAME = re.compile(r"[a-z\d][\w-]{0,39}", re.IGNORECASE | re.ASCII)  # It names a folder.
@@ -21,7 +23,8 @@ _EXAMPLE = '({"name": "adamw"}, {"name": "muon", "optimiser.name": "muon"})'
 
 def variant_configs(config: ConfigDict) -> dict[str, ConfigDict]:
     """By name, the baseline first. They keep the config's seed, and so each run's seed and data."""
-    check_settings(config)
+    if not is_command(config):
+        check_settings(config)
     variants = config.study.variants
     is_list = isinstance(variants, tuple | list) and 2 <= len(variants) <= _MOST_VARIANTS
     if not (is_list and all(isinstance(each, Mapping) for each in variants)):
@@ -38,11 +41,14 @@ def variant_configs(config: ConfigDict) -> dict[str, ConfigDict]:
             )
     if len({name.lower() for name in names}) < len(names):
         raise InputError("Two of config.study.variants have the same name. Rename one.")
-    return {each["name"]: _varied(config, flatten(each)) for each in variants}
+    vary = ladder_file.varied if is_command(config) else _varied
+    return {each["name"]: vary(config, flatten(each)) for each in variants}
 
 
 def share_validation(configs: Mapping[str, ConfigDict]) -> bool:
-    first, *others = (config.data.to_dict() for config in configs.values())
+    first, *others = (
+        config.get("command") or str(config.get("data")) for config in configs.values()
+    )
     return all(other == first for other in others)
 
 

@@ -118,7 +118,7 @@ def test_a_variant_may_be_another_block_with_keys_of_its_own():
     variants = ({"name": "serial"}, {"name": "parallel", "family": PARALLEL, "model.ffn_gain": 0.5})
     configs = variant_configs(load_config("jets_demo", {"study.variants": variants}))
     assert configs["parallel"].model.ffn_gain == 0.5 and "ffn_gain" not in configs["serial"].model
-    assert Design(configs["parallel"], stand_in=True).task.model.__name__ == "ParallelViT"
+    assert Design(configs["parallel"], stand_in=True).trainer.task.model.__name__ == "ParallelViT"
 
 
 @pytest.mark.slow
