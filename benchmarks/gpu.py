@@ -3,8 +3,9 @@
     python benchmarks/gpu.py [--json] [--rehearse]
 
 cuDNN attention's outputs and gradients against XLA's, the utilisation of each size of the
-pre-training ladder under each, and the feed on this machine's cores. Those need JAX, Flax, Optax,
-Orbax and NumPy, and these few megabytes, which can be carried in beside the checkout:
+pre-training ladder under each, by the clock and by the estimate, and the feed on this machine's
+cores. Those need JAX, Flax, Optax, Orbax and NumPy, and these few megabytes, which can be carried
+in beside the checkout:
 
     pip install --no-deps --target .carried ml-collections filelock platformdirs safetensors h5py
 
@@ -31,7 +32,7 @@ from measuring import option_parser, run_python  # noqa: E402
 
 from foretrain.io import terminal  # noqa: E402
 
-LADDER = ("320x3", "512x5", "768x8", "1024x10", "1536x15")
+LADDER = {"320x3": "S", "512x5": "M", "768x8": "B", "1024x10": "L", "1536x15": "XL"}
 PEERS = ("pytorch", "pytorch-compile", "pytorch-bucketed")
 
 
@@ -61,6 +62,18 @@ def kernel_differences(kernel):
         lambda a, b: float(abs(a - b).max() / (abs(a).max() + 1e-9)), *found
     )
     return {"loss": loss, "gradients": max(gradients.values())}
+
+
+def estimated_utilisation(size, kernel):
+    """None on a device that has no entry among the accelerators."""
+    import gpu_estimate
+    import jax
+
+    from foretrain.io.accelerators import ACCELERATORS, accelerator_of
+
+    here = accelerator_of(jax.devices()[0].device_kind)
+    names = [name for name, chip in ACCELERATORS.items() if chip == here and chip.gpu]
+    return gpu_estimate.estimated(LADDER[size], kernel, names[0])["utilisation"] if names else None
 
 
 def feed_rates(counts):
@@ -93,7 +106,7 @@ def main():
     if options.rehearse:
         sizes, ladder, kernels, batch, workers = (
             sizes[:1],
-            sizes[:1],
+            list(ladder)[:1],
             kernels[:1],
             ("--seconds", "1"),
             (1,),
@@ -102,6 +115,7 @@ def main():
     result = {"cases": [], "kernels": in_a_process("kernel_differences", kernels[-1])}
     result["utilisation"] = [
         {"name": size, "attention": kernel}
+        | {"estimate": in_a_process("estimated_utilisation", size, kernel)}
         | particlevit_step.measure(size, "packed", "bfloat16", (*batch, "--attention", kernel))
         for size in ladder
         for kernel in kernels
@@ -126,9 +140,14 @@ def main():
         )
     )
     terminal.print_table(
-        ("size", "attention", "jets/s", "utilisation"),
+        ("size", "attention", "jets/s", "utilisation", "estimated"),
         [
-            (u["name"], u["attention"], f"{u['jets_per_second']:,.0f}", f"{u['share_of_peak']:.0%}")
+            (
+                u["name"],
+                u["attention"],
+                f"{u['jets_per_second']:,.0f}",
+                *("" if u[k] is None else f"{u[k]:.0%}" for k in ("share_of_peak", "estimate")),
+            )
             for u in result["utilisation"]
         ],
     )

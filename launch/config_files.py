@@ -22,8 +22,8 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 def load_config(name: paths.PathLike, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
     """A shipped config, or that of a Python file's `get_config()`, locked against unknown keys.
 
-    `overrides` maps dotted keys to values. Text is read as the type that the key has. A `.toml` file
-    describes a study of any command.
+    `overrides` maps dotted keys to values. Text is read as the type that the key has. A `.toml`
+    file describes a study of any command.
     """
     if str(name).lower().endswith(".toml"):
         from scaling_study.trainers.ladder_file import read_ladder_file

@@ -1,24 +1,23 @@
 """Compiles a run's real step for hardware that is not there."""
 
 import copy
-import importlib.util
-import math
-import os
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from foretrain import training
-from foretrain.io import InputError
-from foretrain.io.accelerators import check_utilisation, find_accelerator
+from foretrain.io import InputError, outputs, paths
+from foretrain.io.accelerators import USUAL_UTILISATION, check_utilisation, find_accelerator
 from foretrain.io.compilation import enable_compilation_cache
+from foretrain.training import kernels
 from foretrain.training.config import check_config
 from foretrain.training.family import completed
 from foretrain.training.hosts import feed
 from foretrain.training.hosts.workers import worker_pool
-from foretrain.training.resources import memory
+from foretrain.training.resources import absent, memory
 from foretrain.training.resources.costs import flops_per_example
+from foretrain.training.resources.preview import Preview, preview
 from foretrain.training.sharding import make_mesh
 from foretrain.training.task import network
 
@@ -29,21 +28,40 @@ _ROUGH = (
     "Compiled for virtual CPUs. The state's size is exact. The working memory is rough, to a "
     "factor of two or so and usually too high: a CPU widens bfloat16, and fuses less."
 )
+_ESTIMATE = (
+    "The memory is the compiler's own. The time is an estimate from its kernels' FLOPs and bytes, "
+    "without launches or collectives. No GPU has checked it."
+)
 
 
 def dry_run(
-    config: ConfigDict, devices: int, *, accelerator: str = "h100", utilisation: float = 0.4
+    config: ConfigDict,
+    devices: int,
+    *,
+    accelerator: str = "h100",
+    utilisation: float | None = None,
+    hlo: paths.PathLike | None = None,
 ) -> dict[str, Any]:
     """Bytes per device, whether they fit, the run's FLOPs, and its hours at `utilisation`, or
-    at the rate that its hosts can feed it, if that is slower."""
+    at the rate that its hosts can feed it, if that is slower.
+
+    By default the utilisation is estimated from the GPU compiler's kernels, or is 40% without that
+    compiler. `hlo` is a file for the compiled program's text.
+    """
     check_config(config)
-    check_utilisation(utilisation)
+    check_utilisation(1 if utilisation is None else utilisation)
+    if hlo is not None:
+        outputs.check_output(hlo, [paths.as_path(hlo).suffix.lower()])
     name, chip = find_accelerator(accelerator)
     if not 1 <= devices <= MOST_DEVICES:
         raise InputError(f"--devices is {devices}. Give a number from 1 to {MOST_DEVICES}.")
     # JAX fixes its devices when it starts, so this takes a process of its own.
     with worker_pool(1, 1) as pool:
         found = pool.submit(_compile, completed(config), devices, name).result()
+    text, estimated = found.pop("hlo"), (found["estimate"] or {}).get("utilisation")
+    if hlo is not None:
+        paths.write_text(hlo, text)
+    utilisation = utilisation or estimated or USUAL_UTILISATION
     usable = chip.usable_memory
     computing = found["flops"] / (devices * chip.peak_flops * utilisation) / 3600
     feeding = (
@@ -65,22 +83,29 @@ def dry_run(
 def _compile(config: ConfigDict, count: int, accelerator: str) -> dict[str, Any]:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", count)
-    enable_compilation_cache()
-    config, notes = copy.deepcopy(config), []
-    if config.model.get("attention") == "cudnn":
-        config.model.attention = "xla"
-        notes.append("Compiled with XLA's attention. cuDNN's needs less memory.")
-    task = _task(config, notes)
-    chips = _absent_tpus(accelerator, count, notes)
-    if chips:
-        try:
-            return _measure(task, config, chips) | {"compiled_for": "tpu", "notes": notes}
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            notes.append("The TPU compiler ran out of the chip's memory.")
-    found = _measure(task, config, jax.devices())
-    return found | {"fits": not chips, "compiled_for": "cpu", "notes": [*notes, _ROUGH]}
+    config, notes, chip = copy.deepcopy(config), list[str](), find_accelerator(accelerator)[1]
+    task, found, fits = _task(config, notes), None, True
+    platform = "tpu" if chip.is_tpu else "cuda"
+    try:
+        if not (found := preview(task, config, accelerator, count)):
+            notes.append(
+                f"Its compiler knows no machine of {count} {accelerator} chips in the usual shape."
+                if absent.can_compile_for(chip)
+                else f"With the {'tpu' if chip.is_tpu else 'cuda-compiler'} extra installed, the "
+                "accelerator's own compiler gives the memory. It needs no such hardware."
+            )
+    except jax.errors.JaxRuntimeError as error:
+        fits = "RESOURCE_EXHAUSTED" not in str(error)
+        notes.append(f"The accelerator's own compiler stopped: {str(error)[:200]}")
+    if found is None:
+        enable_compilation_cache()
+        if hasattr(task.architecture, "attention") and task.kernels:
+            task = kernels.with_kernel(task, kernels.REFERENCE)
+            notes.append("Compiled with XLA's attention. cuDNN's and Splash need less memory.")
+        needed, step = memory.compiled_step(task, config, jax.devices())
+        found, platform = Preview(needed, step.as_text(), None), "cpu"
+    notes += {"cpu": [_ROUGH], "cuda": [_ESTIMATE]}.get(platform, [])
+    return _measure(task, config, found) | {"fits": fits, "compiled_for": platform, "notes": notes}
 
 
 def _task(config: ConfigDict, notes: list[str]) -> training.Task:
@@ -96,43 +121,20 @@ def _task(config: ConfigDict, notes: list[str]) -> training.Task:
     return task
 
 
-def _absent_tpus(accelerator: str, count: int, notes: list[str]) -> list[Any]:
-    """Devices that libtpu can compile for, or none."""
-    if not find_accelerator(accelerator)[1].is_tpu:
-        return []
-    if importlib.util.find_spec("libtpu") is None:
-        notes.append("With the tpu extra installed, the TPU's own compiler gives the memory.")
-        return []
-    from jax.experimental import topologies
-
-    # Without these, libtpu asks the cloud's metadata server what machine it is on.
-    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
-    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-256")
-    generation = accelerator.removeprefix("tpu-")
-    axes, doublings = 3 if generation in ("v4", "v5p") else 2, int(math.log2(count))
-    sides = [2 ** ((doublings + axis) // axes) for axis in range(axes)]
-    if math.prod(sides) == count:
-        topology = f"{generation}:{'x'.join(map(str, sides if count > 4 else sides[::-1]))}"
-        try:
-            return list(topologies.get_topology_desc(topology, "tpu").devices)
-        except jax.errors.JaxRuntimeError:
-            pass
-    notes.append(f"libtpu knows no slice of {count} {accelerator} chips in the usual shape.")
-    return []
-
-
-def _measure(task: training.Task, config: ConfigDict, devices: list[Any]) -> dict[str, Any]:
-    needed = memory.compiled(task, config, devices)
+def _measure(task: training.Task, config: ConfigDict, found: Preview) -> dict[str, Any]:
     readers = config.mesh.readers if config.mesh.readers >= 0 else feed.MOST_READERS
+    needed, estimate = found.memory, found.estimate
     return {
         "params": network(task.model, task.architecture).size,
-        "mesh": dict(make_mesh(config.mesh, devices).shape),
+        "mesh": dict(make_mesh(config.mesh).shape),
         "steps": config.steps,
         "flops": float(
             flops_per_example(task, config.batch_size) * config.batch_size * config.steps
         ),
         "state_bytes": needed.state,
         "bytes_per_device": needed.total,
-        "fits": True,
+        "attention": found.attention,
+        "estimate": estimate and estimate._asdict() | {"utilisation": found.utilisation},
+        "hlo": found.hlo,
         "feed_per_host": config.batch_size * feed.batches_per_second(task.batches, readers),
     }

@@ -64,7 +64,7 @@ class Pod:
         return self.gcloud("delete", "--force", "--quiet")
 
     def upload(self, archive: Path) -> list[str]:
-        copy = self.gcloud("scp", *self._workers(True))
+        copy = self.gcloud("scp", "--worker=all", *["--node=all"] * bool(self.accelerator))
         copy[5:6] = [str(archive), f"{self.name}:{_ARCHIVE}"]
         return copy
 
@@ -89,13 +89,20 @@ class Pod:
 
     def _on_workers(self, every: bool, *arguments: str) -> list[str]:
         line = shlex.join(["bash", "-c", _script("tpu_worker.sh"), "_", *arguments])
-        return self.gcloud("ssh", *self._workers(every), f"--command={line}")
-
-    def _workers(self, every: bool) -> list[str]:
-        if not every:
-            return ["--worker=0"]
-        # By default it starts 64 workers and waits for them to end.
-        return ["--worker=all", *["--node=all", "--batch-size=4096"] * bool(self.accelerator)]
+        options = [f"--worker={'all' if every else 0}", f"--command={line}"]
+        # `queued-resources ssh` starts 64 workers at most, and waits for them to end.
+        nodes = [f"{self.name}-{n}" for n in range(self.slices)] if self.slices > 1 else [self.name]
+        first, *others = (
+            Pod(node, self.zone, self.project).gcloud("ssh", *options)
+            for node in (nodes if every else nodes[:1])
+        )
+        if not others:
+            return first
+        starts = [f"{shlex.join(each)} & started+=($!)" for each in (first, *others)]
+        waits = (
+            'for each in "${started[@]}"; do wait "$each" || status=$?; done; exit "${status:-0}"'
+        )
+        return ["bash", "-c", "\n".join([*starts, waits])]
 
     def state(self) -> str:
         """Empty if there is no such queued resource."""

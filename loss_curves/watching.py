@@ -146,7 +146,8 @@ def watch(
         notes = [
             *notes,
             f"{row.Index} ended at {row.latest:.4f}. The prediction of {row.predicted:.4f} was "
-            f"{row.predicted / row.latest - 1:+.1%} off{interval * (row.predicted_low < row.predicted_high)}.",
+            f"{row.predicted / row.latest - 1:+.1%} off"
+            f"{interval * (row.predicted_low < row.predicted_high)}.",
         ]
     table = table.assign(step=whole_if_possible(table["step"]), end=whole_if_possible(ends))
     return Watch(

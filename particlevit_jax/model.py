@@ -9,7 +9,6 @@ at the end of the row. Letters in tensor names:
 
 import dataclasses
 import functools
-import math
 from typing import Any, ClassVar
 
 import jax
@@ -17,9 +16,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from foretrain.training.sharding import keep_rows_sharded
+from particlevit_jax import lean
+from particlevit_jax.attention import attend
 from particlevit_jax.jets.table import COLUMNS, TYPE, TYPES
-
-NORM_EPSILON = 2.0**-23  # PyTorch's default in float32, which the original keeps.
+from particlevit_jax.lean import NORM_EPSILON
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Architecture:
     init: str = "fan_in"  # Ours. "original" draws every weight with deviation 0.02.
     dtype: str = "float32"  # Of the products. Weights, norms and the residual stream are float32.
     remat: bool = False  # Recompute each block in the backward pass, to save memory.
-    attention: str = "xla"  # Or "cudnn".
+    attention: str = "auto"  # Or "xla", "cudnn" or "splash".
     # Ours: columns after the nine, scaled likewise. Training fills these in from its jets.
     features: tuple[str, ...] = ()
     feature_shift: tuple[float, ...] = ()
@@ -186,40 +186,41 @@ class Block(nnx.Module):
         def heads(array: jax.Array) -> jax.Array:
             return array.reshape(*array.shape[:2], self.config.heads, -1)
 
-        normed_RLD = self.before_attention(x_RLD)
-        q_RQHE = self.query_norm(heads(self.query(queried(normed_RLD, slots_RQ))))
-        k_RLHE = self.key_norm(heads(self.key(normed_RLD)))
-        v_RLHE = heads(self.value(normed_RLD))
+        inputs = (self.query, self.key, self.value)
+        if self._is_lean(self.before_attention, self.query_norm, self.key_norm, *inputs):
+            normed_RLD, gain = lean.unit(x_RLD), self.before_attention.gain[...]
+            rows = queried(normed_RLD, slots_RQ), normed_RLD, normed_RLD
+            q, k, v_RLHE = (
+                heads(lean.product(x, gain, w.kernel[...]))
+                for x, w in zip(rows, inputs, strict=True)
+            )
+            q_RQHE = lean.unit(q) * (self.query_norm.gain[...] * self.key_norm.gain[...])
+            k_RLHE = lean.unit(k)
+        else:
+            normed_RLD = self.before_attention(x_RLD)
+            q_RQHE = self.query_norm(heads(self.query(queried(normed_RLD, slots_RQ))))
+            k_RLHE = self.key_norm(heads(self.key(normed_RLD)))
+            v_RLHE = heads(self.value(normed_RLD))
         mixed_RQHE = attend(q_RQHE, k_RLHE, v_RLHE, visible_RQL, self.config.attention)
         return self.after_attention(self.out(mixed_RQHE.reshape(*q_RQHE.shape[:2], -1)))
 
     def feed_forward(self, x_RQD: jax.Array) -> jax.Array:
+        if self._is_lean(self.before_ffn, *(layers := (self.gate, self.up, self.down))):
+            weights = self.before_ffn.gain[...], *(layer.kernel[...] for layer in layers)
+            return self.after_ffn(lean.feed_forward(lean.unit(x_RQD), *weights))
         normed_RQD = self.before_ffn(x_RQD)
         return self.after_ffn(self.down(nnx.silu(self.gate(normed_RQD)) * self.up(normed_RQD)))
+
+    def _is_lean(self, *layers: Any) -> bool:
+        """In bfloat16, unless a fork has layers of its own here."""
+        is_ours = all(type(x) is Norm or (type(x) is nnx.Linear and not x.use_bias) for x in layers)
+        return is_ours and self.config.dtype == "bfloat16"
 
 
 def queried(array_RLD: jax.Array, slots_RQ: jax.Array | None) -> jax.Array:
     if slots_RQ is None:
         return array_RLD
     return jnp.take_along_axis(array_RLD, slots_RQ[..., None], axis=1, mode="clip")
-
-
-def attend(
-    q_RQHE: jax.Array, k_RLHE: jax.Array, v_RLHE: jax.Array, visible_RQL: jax.Array, kernel: str
-) -> jax.Array:
-    q_RQHE, k_RLHE = q_RQHE.astype(v_RLHE.dtype), k_RLHE.astype(v_RLHE.dtype)
-    if kernel == "cudnn" and q_RQHE.shape == k_RLHE.shape:
-        mask = visible_RQL[:, None]  # cuDNN refuses one that is broadcast over queries or keys.
-        return jax.nn.dot_product_attention(
-            q_RQHE, k_RLHE, v_RLHE, mask=mask, implementation="cudnn"
-        )
-    q_RQHE /= math.sqrt(q_RQHE.shape[-1])
-    scores = jnp.einsum("rqhe,rlhe->rhql", q_RQHE, k_RLHE, preferred_element_type=jnp.float32)
-    scores += jnp.where(visible_RQL[:, None], 0, -1e30)
-    # Dividing the outputs and not the weights saves passes over the largest array of the model.
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
-    sums_RHQE = jnp.einsum("rhql,rlhe->rhqe", weights.astype(v_RLHE.dtype), v_RLHE)
-    return (sums_RHQE / weights.sum(axis=-1, keepdims=True)).swapaxes(1, 2)
 
 
 class Norm(nnx.Module):
@@ -235,23 +236,26 @@ class Norm(nnx.Module):
 
 
 def _product(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
-    if jax.default_backend() != "cpu":
-        return jax.lax.dot_general(x, kernel, axes, **options)
-    return _cpu_product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+    return _matrix_product(x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_jvp
-def _cpu_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _matrix_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return x @ kernel
 
 
-@_cpu_product.defjvp
-def _cpu_product_jvp(inputs: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The usual rule. Without the barriers, XLA redoes elementwise work inside slow transposes."""
+@_matrix_product.defjvp
+def _matrix_product_jvp(inputs: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The usual rule. On a CPU, XLA would redo elementwise work inside slow transposes."""
+
+    def barrier(array: jax.Array) -> jax.Array:
+        return jax.lax.platform_dependent(
+            array, cpu=jax.lax.optimization_barrier, default=lambda a: a
+        )
+
     (x, kernel), (x_tangent, kernel_tangent) = inputs, tangents
-    transposed = jax.lax.optimization_barrier(x.T)
-    tangent = x_tangent @ kernel + jnp.einsum("kn,km->nm", transposed, kernel_tangent)
-    return x @ kernel, jax.lax.optimization_barrier(tangent)
+    tangent = x_tangent @ kernel + jnp.einsum("kn,km->nm", barrier(x.T), kernel_tangent)
+    return x @ kernel, barrier(tangent)
 
 
 def _call(block: Any, *inputs: jax.Array) -> jax.Array:

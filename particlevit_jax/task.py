@@ -10,6 +10,7 @@ from foretrain import training
 from foretrain.io import InputError, terminal
 from foretrain.training.config import require_choice, require_range
 from particlevit_jax import checkpoints, features
+from particlevit_jax.attention import KERNELS
 from particlevit_jax.jets import sample
 from particlevit_jax.jets.faults import plausibility_warnings
 from particlevit_jax.jets.feed.splits import Splits, open_splits
@@ -120,6 +121,7 @@ def task_on(family: training.Family, config: ConfigDict, splits: Splits) -> trai
         flops_per_example=stated if family.model is ParticleViT else 0.0,
         unpadded=functools.partial(_unpadded, counts, splits.survey.particles.shape[1]),
         cpu_rows=packer.cpu_rows,
+        kernels=_kernels(config),
         data_files={name: entry.signature for name, entry in splits.files.items()},
     )
 
@@ -169,7 +171,7 @@ def check_model(config: ConfigDict) -> None:
     require_range(config, 1, 2**16, "model.width", "model.depth", "model.heads", "model.classes")
     require_choice(config, "model.init", ("fan_in", "original"))
     require_choice(config, "model.dtype", ("float32", "bfloat16"))
-    require_choice(config, "model.attention", ("xla", "cudnn"))
+    require_choice(config, "model.attention", KERNELS)
     if model.width % model.heads:
         raise InputError(
             f"config.model.heads is {model.heads}. Choose a divisor of the width, {model.width}."
@@ -178,14 +180,20 @@ def check_model(config: ConfigDict) -> None:
         numbers = all(isinstance(value, int | float) for value in model[key])
         if len(model[key]) != 4 or not numbers or (key == "input_scale" and 0 in model[key]):
             raise InputError(f"config.model.{key} is {model[key]}. Give four numbers, no scale 0.")
-    cudnn_fits = model.dtype == "bfloat16" and model.width // model.heads in range(8, 129, 8)
     if model.attention == "cudnn" and config.data.row_length % 2:
         raise InputError("cuDNN attention trains on even rows only. Change config.data.row_length.")
-    if model.attention == "cudnn" and not (cudnn_fits and jax.default_backend() == "gpu"):
+    if model.attention == "cudnn" and not _kernels(config)["gpu"]:
         raise InputError(
             "cuDNN attention needs a GPU, bfloat16 and a head length of 8, 16, ... 128. "
-            "Provide those, or set config.model.attention to xla."
+            "Provide those, or set config.model.attention to auto."
         )
+
+
+def _kernels(config: ConfigDict) -> dict[str, list[str]]:
+    """The fused attention that each platform has for this model."""
+    model = config.model
+    fits = model.dtype == "bfloat16" and model.width // model.heads in range(8, 129, 8)
+    return {"gpu": ["cudnn"] * (fits and not config.data.row_length % 2), "tpu": ["splash"]}
 
 
 def splits_from(config: ConfigDict) -> Splits:

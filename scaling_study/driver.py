@@ -99,11 +99,7 @@ def list_runs(config: ConfigDict, *, accelerator: str = "", devices: int = 8) ->
     if any(isinstance(target, int | float) for target in config.study.targets):
         notes.append("The targets' sizes are guesses, until the fit chooses them.")
     if accelerator:
-        notes.append(
-            f"Each run has {devices} x {accelerator}, at an assumed {sizing.UTILISATION:.0%} "
-            "utilisation or as fast as it can be fed. The memory is estimated here, on the high "
-            "side. A run chooses its accumulation and remat again from its compiled step."
-        )
+        notes.append(sizing.assumptions(accelerator, devices))
     totals = {s: sum(r["flops"] for r in runs if r["stage"] == s) for s in stages if s in known}
     listed = {"runs": runs, "flops": totals, "unit": design.trainer.unit, "notes": notes}
     return listed | worth_of(next(iter(previews.values()))[0])
@@ -167,7 +163,7 @@ def needs_of(config: ConfigDict, workdir: paths.PathLike) -> dict[int, list[tupl
     """For a study of a command, by job: the GPUs and the time of each size that it may have."""
     designs = [Design(each) for each in _recipes(config).values()]
     stages, grid, found = slots(*designs), designs[0].grid, {}
-    known = collections.defaultdict(list)
+    known = collections.defaultdict[str, list[Any]](list)
     for design in designs:
         known["tuning"] += [run.cell for run in design.tuning()]
         known["ladder"] += [run.cell for run in design.ladder(design.first_rule)]

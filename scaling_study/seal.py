@@ -55,7 +55,7 @@ def ladder_table(
     table, chance = pd.DataFrame(rows.values()), design.trainer.chance_loss
     if not design.trainer.takes_rate:
         del table["learning_rate"]
-    if len(names := {outcomes[run.name].get("loss_name") for run in ladder} - {None}) > 1:
+    if len(names := {outcomes[run.name].get("loss_name") or "" for run in ladder} - {""}) > 1:
         raise InputError(
             f"The runs end with different losses, {listing(sorted(names))}. Log one in all."
         )
@@ -85,9 +85,9 @@ def fit_table(table: pd.DataFrame, design: Design, resamples: int) -> fitting.Fi
         )
     by_law = study.prior == "none" or study.law != "chinchilla"
     chosen: dict[str, Any] = {"law": study.law} if by_law else {"prior": study.prior or None}
-    sizes = {"params_column": "params", "tokens_column": "tokens", "loss_column": "loss"}
+    chosen |= {"params_column": "params", "tokens_column": "tokens", "loss_column": "loss"}
     using = [] if by_law else design.trainer.variables
-    return fitting.fit(table, resamples=resamples, using=using, **sizes, **chosen)
+    return fitting.fit(table, resamples=resamples, using=using, **chosen)
 
 
 def predict(
@@ -97,7 +97,7 @@ def predict(
     params, tokens, flops = np.array([(run.params, run.tokens, run.flops) for run in targets]).T
     own = pd.DataFrame([design.trainer.columns(run.cell.size) for run in targets])
     known = {*fit.runs.variables, fit.runs.columns.get("total_params")}
-    downstream, variables = design.downstream, {name: own[name] for name in known.intersection(own)}
+    downstream, variables = design.downstream, {name: own[name] for name in own if name in known}
     predicted = fit.predict(params, tokens, flops, variables=variables)
     links, warnings = {}, fit.warnings + predicted.warnings
     columns = {f"{task}_{figure}" for task in downstream.tasks for figure in downstream.figures}

@@ -258,7 +258,7 @@ class Study(Staged):
         spare = study.budget - spent if study.budget else math.inf
         losses = self._by_cell(ladder)
         if study.narrow and study.budget:
-            predictor = getattr(fit.predictor, "posterior", fit.predictor)
+            predictor: Any = getattr(fit.predictor, "posterior", fit.predictor)
             # The last round has most, for the largest run, once the others have placed it.
             share = 1 if stage == f"round_{study.rounds}" else 0.2
             targets, repeats = self.design.target_cells(fit), collections.Counter(cells.values())

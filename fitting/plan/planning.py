@@ -116,7 +116,7 @@ class Hardware:
                 raise InputError(f"--accelerator is {peak:g}. Give a peak FLOP/s, such as 312T.")
             name = f"{peak:.3g} FLOP/s"
         else:
-            name, (_, peak, _) = find_accelerator(str(accelerator))
+            name, (_, peak, *_) = find_accelerator(str(accelerator))
         return cls(name, utilisation, 3600 * peak * utilisation)
 
 

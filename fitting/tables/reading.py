@@ -200,7 +200,7 @@ def read_runs(
     name_pattern: str | None = None,
     tokens_per_step: Number | None = None,
 ) -> Runs:
-    """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, a DataFrame or a folder of runs.
+    """Reads runs from a CSV, TSV, Parquet, JSON Lines or xlsx file, a DataFrame or run folders.
 
     Args:
       table: It needs params, loss, and tokens or flops. Columns with the usual names are found in

@@ -125,7 +125,7 @@ def _recorded(place: epath.Path, name: str | None, _: Any) -> Iterator[Final]:
 
 
 def _printed(place: epath.Path, name: str | None, _: Any) -> Iterator[Final]:
-    """Any line such as "step 100, val loss: 2.31". One with no step has the last that was printed."""
+    """Any line such as "step 100, val loss: 2.31". One with no step has the last printed."""
     for file in (file for file in files_in(place) if file.suffix in TEXTS):
         step, rows = np.nan, []
         for _, line in plain_lines(file, "latin-1"):

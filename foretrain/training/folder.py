@@ -80,8 +80,14 @@ def refuse_changed_data(old: Mapping[str, str], new: Mapping[str, str], workdir:
 
 
 def record_start(
-    workdir: epath.Path, task: Task, config: ConfigDict, mesh: Mesh, resumed_from: int
+    workdir: epath.Path,
+    task: Task,
+    config: ConfigDict,
+    mesh: Mesh,
+    resumed_from: int,
+    attention: Mapping[str, Any] | None = None,
 ) -> None:
+    """`attention` is how its kernel was chosen, if it was."""
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     versions |= {"python": platform.python_version(), "foretrain": foretrain.__version__}
     device = mesh.devices.flat[0]
@@ -96,4 +102,4 @@ def record_start(
         "description": task.description | {identity.KEY: identity.name_of(task.model)},
         "data_files": dict(task.data_files),
     }
-    paths.write_json(workdir / RECORD, record)
+    paths.write_json(workdir / RECORD, record | ({"attention": attention} if attention else {}))

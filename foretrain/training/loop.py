@@ -19,7 +19,7 @@ from foretrain.io.compilation import enable_compilation_cache
 from foretrain.io.errors import PreemptedError
 from foretrain.io.weights import check_shapes
 from foretrain.learning_rates import learning_rates
-from foretrain.training import folder, validation
+from foretrain.training import folder, kernels, validation
 from foretrain.training.checkpoints import Checkpoints, refuse_patterns, restore
 from foretrain.training.config import check_config
 from foretrain.training.hosts import feed, stopping
@@ -48,11 +48,13 @@ def train(
     check_config(config)
     refuse_patterns(workdir)
     enable_compilation_cache()
-    programs = programs_for(task, config, make_mesh(config.mesh))
+    mesh = make_mesh(config.mesh)
+    task, choice = kernels.chosen(task, config, mesh, paths.as_path(workdir))
+    programs = programs_for(task, config, mesh)
     check_shapes(task.initial_params, programs.abstract_state.params, config.init_from, True)
     flops = costs.flops_per_example(task, config.batch_size)
     task = dataclasses.replace(task, flops_per_example=flops)
-    return _train(task, config, paths.writable_folder(workdir), programs, on_step, branch)
+    return _train(task, config, paths.writable_folder(workdir), programs, on_step, branch, choice)
 
 
 def _train(
@@ -62,6 +64,7 @@ def _train(
     programs: Programs,
     on_step: Callable[[Row], None] | None,
     branch: tuple[paths.PathLike, int] | None,
+    choice: dict[str, Any] | None,
 ) -> dict[str, Any]:
     leader = jax.process_index() == 0
     with folder.sole_writer(workdir) if leader else contextlib.nullcontext():
@@ -69,7 +72,7 @@ def _train(
             folder.check_same_run(workdir, task, config)
         if feed.largest_on_any_host([leader and (workdir / folder.SUMMARY).exists()])[0]:
             if leader:
-                folder.record_start(workdir, task, config, programs.mesh, config.steps)
+                folder.record_start(workdir, task, config, programs.mesh, config.steps, choice)
             return paths.read_versioned(workdir / folder.SUMMARY, folder.FORMAT_VERSION)
 
         with contextlib.ExitStack() as stack:
@@ -85,7 +88,7 @@ def _train(
                 state = _initial_state(task, config, programs)
             log = None
             if leader:
-                folder.record_start(workdir, task, config, programs.mesh, first)
+                folder.record_start(workdir, task, config, programs.mesh, first, choice)
                 log = stack.enter_context(
                     MetricsLog(workdir, first, config.logging.tensorboard_every)
                 )

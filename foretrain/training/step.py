@@ -19,6 +19,8 @@ from foretrain.training.task import Loss, Network, Params, Task, network
 Arrays = Mapping[str, jax.Array]
 STEP_METRICS = ("loss", "examples", "gradient_norm")
 _EXAMPLES_FOR_LANES = 16  # For each row of a part. A smaller batch does not repay the threads.
+# Merged, the products for queries, keys and values would be sliced and joined in further passes.
+_GPU_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0}
 
 
 class State(NamedTuple):
@@ -55,8 +57,12 @@ class Programs:
             compiler_options={"xla_backend_optimization_level": 0},  # It runs once.
         )
         self.whole_span = jax.jit(
-            self._advance, out_shardings=(self.shardings, everywhere), donate_argnums=0
+            self._advance,
+            out_shardings=(self.shardings, everywhere),
+            donate_argnums=0,
+            compiler_options=_GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else None,
         )
+        self.gradients = jax.jit(self._gradients)
         self.evaluate = jax.jit(self._evaluate, out_shardings=everywhere)
         self._largest = jax.jit(lambda rows: rows.max(axis=0), out_shardings=everywhere)
 
@@ -164,7 +170,7 @@ class LanePrograms(Programs):
     ) -> tuple[State, Any]:
         shapes = tuple(array.shape for array in batches.values())
         if shapes not in self._by_shapes:  # Ahead of time, or each thread would compile it.
-            lowered = jax.jit(self._gradients).lower(state.params, batches, count, count)
+            lowered = self.gradients.lower(state.params, batches, count, count)
             self._by_shapes[shapes] = lowered.compile()
 
         def share(index: int, lane: int) -> Any:

@@ -45,6 +45,8 @@ class Task:
     data_files: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # For tracing FLOPs where `batches` are padded: batches whose weighted sum is one example.
     unpadded: Callable[[], Sequence[tuple[float, Batch]]] | None = None
+    # By platform, what `architecture.attention` may be besides "xla", if it is "auto".
+    kernels: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict, kw_only=True)
     _stated: tuple[Any, ...] = dataclasses.field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -102,8 +102,11 @@ def _jobs_left(options: Any, usual: "Resources", print_only: bool) -> tuple[Any,
 
     This also indexes the corpus, once.
     """
+    import jax
+
     from scaling_study.driver import jobs_left, needs_of
 
+    jax.config.update("jax_platforms", "cpu")  # A login node's GPUs are not ours to claim.
     if not options.params["workdir"]:
         raise InputError("A study needs a folder. Give --workdir.")
     name = options.params.get("config") or demo_config(options.params["workdir"], options.args)
@@ -159,17 +162,25 @@ def dry_run(
     devices: Annotated[int, typer.Option(help="How many accelerators, over all hosts.")],
     accelerator: Annotated[str, typer.Option(help="Such as a100, h100 or tpu-v5e.")] = "h100",
     utilisation: Annotated[
-        str, typer.Option("--utilisation", "--utilization", help="The share of the peak reached.")
-    ] = "0.4",
+        str | None,
+        typer.Option(
+            "--utilisation",
+            "--utilization",
+            help="The share of the peak reached. By default, estimated.",
+        ),
+    ] = None,
+    hlo: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Save the compiled program.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compile a run for hardware that is not here: does it fit, and how long will it take?"""
-    share = parse_number(utilisation, "--utilisation")
+    share = None if utilisation is None else parse_number(utilisation, "--utilisation")
     from foretrain.io import terminal
     from launch.dry_run import dry_run
 
     settings = configured(config, context.args)
-    found = dry_run(settings, devices, accelerator=accelerator, utilisation=share)
+    found = dry_run(settings, devices, accelerator=accelerator, utilisation=share, hlo=hlo)
     if as_json:
         terminal.print_json(found)
     else:
@@ -181,7 +192,21 @@ def _print_dry_run(found: Mapping[str, Any]) -> None:
 
     from foretrain.io import terminal
 
-    verdict = "yes" if found["fits"] else "no"
+    verdict, estimate = "yes" if found["fits"] else "no", found["estimate"] or {}
+    terminal.print_text(
+        f"It {'fits' if found['fits'] else 'does not fit'}, with "
+        f"{decimal(found['bytes_per_device'])} on each device, and should take about "
+        f"{found['hours']:,.3g} hours.\n"
+    )
+    step = [
+        (f"estimated ms of a step, in {k}", f"{1e3 * s:.3g}")
+        for k, s in estimate.get("seconds", {}).items()
+    ]
+    step += [("memory traffic of a step", decimal(round(estimate["bytes"])))] if estimate else []
+    step += [
+        (f"sent in a step, by {k}", decimal(round(n)))
+        for k, n in estimate.get("collective_bytes", {}).items()
+    ]
     terminal.print_table(
         [f"{found['devices']} x {found['accelerator']}", ""],
         [
@@ -190,6 +215,7 @@ def _print_dry_run(found: Mapping[str, Any]) -> None:
             ("memory per device", decimal(found["bytes_per_device"])),
             ("of which weights and optimiser", decimal(found["state_bytes"])),
             (f"fits in the {decimal(found['usable_bytes'])} that JAX can use", verdict),
+            *step,
             (f"FLOPs of {found['steps']:,} steps", f"{found['flops']:.3g}"),
             ("examples a second that a host can feed", f"{found['feed_per_host']:,.0f}"),
             ("time spent waiting for them", f"{found['input_wait']:.0%}"),

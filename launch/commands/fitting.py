@@ -56,7 +56,8 @@ RunsTable = Annotated[
     str,
     typer.Argument(
         metavar="RUNS",
-        help="A table of params, loss, and tokens or flops: CSV, TSV, Parquet, JSONL or xlsx. Or a folder of runs.",
+        help="A table of params, loss, and tokens or flops: CSV, TSV, Parquet, JSONL or xlsx. "
+        "Or a folder of runs.",
     ),
 ]
 

@@ -59,7 +59,7 @@ def study(
     config: Annotated[
         str,
         typer.Option(
-            help="A ladder.toml for any trainer, or a family's config. --config.KEY=VALUE sets a key."
+            help="A ladder.toml for any trainer, or a config. --config.KEY=VALUE sets a key."
         ),
     ] = "ladder.toml",
     workdir: Workdir = "",

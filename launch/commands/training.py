@@ -1,6 +1,6 @@
 """Subcommands that train and export a model."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -38,7 +38,7 @@ def train(
         from foretrain.io import terminal
         from launch import experiments
 
-        options = {"init_from": init_from, "logging.profile": profile or None}
+        options: dict[str, Any] = {"init_from": init_from, "logging.profile": profile or None}
         settings = configured(config, context.args, **options)
         summary = experiments.train(settings, workdir)
     if not leader:

@@ -40,19 +40,19 @@ def worth_of(design: Design) -> dict[str, Any]:
     ):
         warnings.append(
             f"The ladder spans too little: {len(set(ladder.params))} sizes within a factor of "
-            f"{ladder.params.max() / ladder.params.min():.2g}, and {span:.3g} times in compute. Add "
-            "smaller and larger sizes, or raise the budget."
+            f"{ladder.params.max() / ladder.params.min():.2g}, and {span:.3g} times in compute. "
+            "Add smaller and larger sizes, or raise the budget."
         )
     if short := [cell for cell in cells if grid.steps(cell) < _SHORT]:
         warnings.append(
-            f"{len(short)} of {len(cells)} runs are too short, down to {min(map(grid.steps, short))} "
-            f"steps. Under about {_SHORT}, runs fall off the law. Lower the batch size, add smaller "
-            "sizes, or raise the budget."
+            f"{len(short)} of {len(cells)} runs are too short, down to "
+            f"{min(map(grid.steps, short))} steps. Under about {_SHORT}, runs fall off the law. "
+            "Lower the batch size, add smaller sizes, or raise the budget."
         )
     if (reach := target.flops.max() / ladder.flops.max()) > 1.5 * _TESTED_REACH:
         warnings.append(
-            f"The target is {reach:,.0f} times the ladder's largest run, and intervals are tested up "
-            f"to {_TESTED_REACH} times. Raise the budget."
+            f"The target is {reach:,.0f} times the ladder's largest run, and intervals are tested "
+            f"up to {_TESTED_REACH} times. Raise the budget."
         )
     expected = dict(zip(("half_width", "half_width_at_twice_the_budget"), widths, strict=True))
     return {"expected": expected, "warnings": warnings}

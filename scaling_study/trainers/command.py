@@ -58,7 +58,7 @@ class CommandRun(Run):
         with stopping.requests():
             if self.config.command:
                 with folder.sole_writer(home):
-                    final = self._trained(workdir, home)
+                    final: finals.Final | str = self._trained(workdir, home)
             else:
                 while isinstance(final := self._final(home), str):
                     if not self.config.mesh.wait:
@@ -69,7 +69,10 @@ class CommandRun(Run):
         if not math.isfinite(final.loss):
             raise DivergedError(round(final.step) if final.step >= 0 else self.config.steps)
         spent = paths.read_json(home / _EXITED) if (home / _EXITED).exists() else {"seconds": 0.0}
-        summary = {"format_version": folder.FORMAT_VERSION, "val_loss": float(final.loss)}
+        summary: dict[str, Any] = {
+            "format_version": folder.FORMAT_VERSION,
+            "val_loss": float(final.loss),
+        }
         summary |= {"loss_name": final.name, "params": self.params, "flops": self.flops, **spent}
         paths.write_json(home / folder.SUMMARY, summary | {"steps": self.config.steps})
 

@@ -39,7 +39,10 @@ _NUMBERS: dict[str, tuple[Any, float, float]] = {
 _OTHERS: dict[str, Any] = {"command": "", "loss": "", "time": "", "prior": "", "wait": True}
 _OTHERS |= {"targets": [], "sizes": [], "variants": [], "pattern": [], "with": []}
 _OTHERS["tuning"] = [0.25, 0.5, 1.0, 2.0, 4.0]
-_LAYOUT = "budget slices decades per_slice rounds repeats reach tokens_per_parameter min_steps max_tokens prior"
+_LAYOUT = (
+    "budget slices decades per_slice rounds repeats reach tokens_per_parameter min_steps "
+    "max_tokens prior"
+)
 FILLED = (
     "steps",
     "tokens",
@@ -97,7 +100,7 @@ def _number(key: str, value: Any, low: float = 1, high: float = 1e30) -> float:
 
 
 def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, (default, *limits) in _NUMBERS.items():
         number = _number(key, given.get(key, default), *limits)
         found[key] = (

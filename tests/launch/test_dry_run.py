@@ -2,9 +2,12 @@ import json
 
 import pytest
 
+from foretrain.io.accelerators import ACCELERATORS
+from foretrain.training.resources.absent import can_compile_for
 from particlevit_jax import Architecture
 
 
+@pytest.mark.skipif(can_compile_for(ACCELERATORS["h100"]), reason="a GPU's compiler is installed")
 def test_memory_falls_with_the_mesh_and_time_follows_from_the_flops(foretrain):
     command = ["dry-run", "--config", "jets_pretrain:XL", "--config.model.depth=1", "--json"]
     small = json.loads(foretrain(*command, "--devices", 2, "--accelerator", "a100-40gb").out)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -108,3 +109,20 @@ def test_a_study_requeues_only_its_preempted_task_and_repeats_only_its_failed_on
     (target,) = json.loads((tmp_path / "study" / "result.json").read_text())["targets"]
     record = json.loads((tmp_path / "study" / "runs" / target["run"] / "run.json").read_text())
     assert 1 < target["observed"] < 1.8 and record["processes"] == 2
+
+
+def test_a_study_of_a_command_runs_on_both_nodes(cluster, tmp_path):
+    trainer = Path(__file__).parents[1] / "study" / "pretend_trainer.py"
+    command = f"echo $SLURMD_NODENAME >> nodes; {sys.executable} {trainer} "
+    command += "params={params} steps={steps} out={out}"
+    sizes = [f"{{params = {4e6 * 4**k}, time = '{20 + 10 * (k > 1)}'}}" for k in range(5)]
+    (tmp_path / "ladder.toml").write_text(
+        f"command = {json.dumps(command)}\ntokens_per_step = 65536\nbudget = 1e19\n"
+        f"targets = [1e20]\nslices = 3\nper_slice = 3\nrounds = 1\nsizes = [{', '.join(sizes)}]"
+    )
+    jobs = submit(cluster, tmp_path, "--", "study", "--workdir", "my study")
+    assert list(jobs) == ["ladder", "ladder_1", "round_1", "fit", "targets", "report"]
+    output = drain(cluster, tmp_path)
+    assert (result := tmp_path / "my study" / "result.json").exists(), output
+    assert abs(json.loads(result.read_text())["targets"][0]["error"]) < 0.02
+    assert len(set((tmp_path / "nodes").read_text().split())) == 2

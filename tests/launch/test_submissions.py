@@ -165,11 +165,27 @@ def test_a_preempted_spot_slice_is_requested_again(foretrain, stand_in):
     steps = (absent, create, waiting, active, ("ssh", "", 255), active, lost, lost)
     steps += (("delete", "", 0), absent, create, active, ("ssh", "", 0))
     calls = stand_in("gcloud", scripted(*steps))
-    result = foretrain(*POD, *QUEUED, "--spot", "--slices", 2, "--", *TRAIN)
+    result = foretrain(*POD, *QUEUED, "--spot", "--", *TRAIN)
     assert result.status == 0 and "billed until" in result.err
     assert [call[3] for call in calls()] == [step[0] for step in steps]
-    assert {"--spot", "--node-count=2", "--node-prefix=pod"} <= set(calls()[1])
-    assert {"--node=all", "--worker=all"} <= set(calls()[-1])
+    assert {"--spot", "--node-id=pod"} <= set(calls()[1])
+    assert calls()[-1][2] == "tpu-vm" and "--worker=all" in calls()[-1]
+
+
+def test_every_slice_starts_at_once_and_any_failure_is_the_command_s(foretrain, stand_in):
+    """Each connection waits for the other, as the hosts of a run do."""
+    answers = """
+import time
+if sys.argv[4] == 'describe': sys.exit(print('ACTIVE') if os.path.exists('made') else 1)
+open('made' if sys.argv[4] == 'create' else sys.argv[5], 'w')
+for _ in range(3000 * (sys.argv[4] == 'ssh')):
+    if os.path.exists('pod-0') and os.path.exists('pod-1'): sys.exit(7 * (sys.argv[5] == 'pod-0'))
+    time.sleep(0.01)
+"""
+    calls = stand_in("gcloud", answers)
+    assert foretrain(*POD, *QUEUED, "--slices", 2, "--", *TRAIN).status == 7
+    assert {"--node-count=2", "--node-prefix=pod"} <= set(calls()[1])
+    assert all(call[2] == "tpu-vm" and "--worker=all" in call for call in calls()[-2:])
 
 
 def test_a_run_that_fails_by_itself_is_not_repeated(foretrain, stand_in):

@@ -1,4 +1,4 @@
-"""Logs the loss that a known law gives. `faults/NAME` in its folder makes the run NAME misbehave."""
+"""Logs the loss that a known law gives. `faults/NAME` in its folder spoils the run NAME."""
 
 import json
 import math

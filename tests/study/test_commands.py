@@ -16,7 +16,7 @@ import foretrain
 from foretrain.io import InputError
 from scaling_study.trainers import processes
 
-TRAINER = f"{shlex.quote(sys.executable)} -S {shlex.quote(str(Path(__file__).with_name('pretend_trainer.py')))}"
+TRAINER = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("pretend_trainer.py"))])
 COMMAND = f"{TRAINER} params={{params}} steps={{steps}} seed={{seed}} out={{out}}"
 SIZES = "".join(f"[[sizes]]\nwidth = {k}\nparams = {4e6 * 2**k}\n" for k in range(10))
 STUDY = ["study", "--workdir", "my study", "--json"]

@@ -40,8 +40,10 @@ def device_memory(config: ConfigDict) -> float:
     )
 
 
-def compiled(task: Task, config: ConfigDict, devices: list[Any] | None = None) -> Memory:
-    """From the compiler, for the real step on these devices."""
+def lowered(
+    task: Task, config: ConfigDict, devices: list[Any] | None, **options: Any
+) -> tuple[Any, int]:
+    """The real step on these devices, and its rows. `options` are those of `Traced.lower`."""
     task = dataclasses.replace(task, cpu_rows=0)  # As on an accelerator.
     programs = programs_for(task, config, make_mesh(config.mesh, devices))
     length, state = config.mesh.steps_per_dispatch, programs.abstract_state
@@ -55,15 +57,30 @@ def compiled(task: Task, config: ConfigDict, devices: list[Any] | None = None) -
     }
     scalars = (np.zeros(length, np.float32), np.float32(0), np.int32(length))
     with jax.set_mesh(programs.mesh):
-        found = programs.whole_span.lower(state, batches, *scalars).compile().memory_analysis()
-    assert found is not None
+        return programs.whole_span.trace(state, batches, *scalars).lower(**options), rows
+
+
+def compiled(task: Task, config: ConfigDict, devices: list[Any] | None = None) -> Memory:
+    return compiled_step(task, config, devices)[0]
+
+
+def compiled_step(
+    task: Task, config: ConfigDict, devices: list[Any] | None, options: Any = None
+) -> tuple[Memory, Any]:
+    """From the compiler, with the executable. `options` are the compiler's."""
+    step, rows = lowered(task, config, devices)
+    executable = step.compile(options)
+    programs = programs_for(
+        dataclasses.replace(task, cpu_rows=0), config, make_mesh(config.mesh, devices)
+    )
+    found, state = executable.memory_analysis(), programs.abstract_state
     held = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
     state_bytes = sum(
         math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
         for array in jax.tree.leaves(state)
     )
     parts = programs.mesh.size // config.mesh.tensor * config.mesh.accumulation
-    return Memory(state_bytes, held, found.temp_size_in_bytes, rows // parts)
+    return Memory(state_bytes, held, found.temp_size_in_bytes, rows // parts), executable
 
 
 def traced(task: Task, config: ConfigDict, devices: int) -> Memory:
