@@ -18,10 +18,10 @@ DEVICES, JETS = 8, 512
 
 def estimated(size, attention, accelerator):
     import particlevit_jax
-    from configs.jets_pretrain import get_config
     from foretrain.training.resources.preview import preview
+    from launch.config_files import load_config
 
-    config = get_config(size)
+    config = load_config(f"jets_pretrain:{size}")
     config.batch_size, config.model.attention = DEVICES * JETS, attention
     task = particlevit_jax.ParticleViTFamily().stand_in_task(config)
     if (found := preview(task, config, accelerator, DEVICES)) is None:

@@ -60,7 +60,7 @@ def export(
     format: str = "safetensors",
     family: FamilyLike | None = None,
 ) -> paths.PathLike:
-    """Writes released weights to the folder `out`. With "onnx", `model.onnx` goes beside them.
+    """Writes released weights to the folder `out`. With "onnx", its ONNX models go beside them.
 
     Files that an earlier export of the same weights left there are kept as they are. A fork's
     checkpoint needs its `family`, or a config that names it.

@@ -11,7 +11,7 @@ from foretrain.io import paths, terminal
 from foretrain.io.weights import Weights
 from foretrain.training import Task
 from foretrain.training.family import completed
-from particlevit_jax import finetuning, inference, tagging, task
+from particlevit_jax import finetuning, inference, scoring, tagging, task
 from particlevit_jax.checkpoints import ParticleViTWeights
 from particlevit_jax.jets import sample
 from particlevit_jax.jets.simulate import simulate
@@ -65,10 +65,10 @@ class ParticleViTFamily(ParticleViTWeights):
         return finetuning.finetune(*arguments, **options)
 
     def score(self, checkpoint: paths.PathLike, data: paths.PathLike, out: paths.PathLike) -> int:
-        return inference.score(checkpoint, data, out, self)
+        return scoring.score(checkpoint, data, out, self)
 
     def embed(self, checkpoint: paths.PathLike, data: paths.PathLike, out: paths.PathLike) -> int:
-        return inference.embed(checkpoint, data, out, self)
+        return scoring.embed(checkpoint, data, out, self)
 
     def chance_loss(self, config: ConfigDict) -> float:
         return math.log(config.model.classes)

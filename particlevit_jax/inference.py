@@ -2,8 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,24 +10,22 @@ import numpy as np
 from flax import nnx
 from numpy.typing import ArrayLike
 
-from foretrain.io import InputError, outputs, paths, terminal
+from foretrain.io import InputError, paths
 from foretrain.io.compilation import enable_compilation_cache
 from foretrain.io.errors import listing
 from foretrain.io.weights import Weights
+from foretrain.lazy import exports
 from foretrain.training import identity
 from foretrain.training.family import FamilyLike, find_family
 from foretrain.training.task import Network
-from particlevit_jax import score_files
 from particlevit_jax.checkpoints import ParticleViTWeights
-from particlevit_jax.jets.faults import find_faults, mask_bad_jets, plausibility_warnings
-from particlevit_jax.jets.files import list_files
+from particlevit_jax.jets.faults import find_faults, mask_bad_jets
 from particlevit_jax.jets.formats import SCAN_JETS
-from particlevit_jax.jets.index import Entry, entries_to_score
-from particlevit_jax.jets.table import COLUMNS, Jets, common_type
+from particlevit_jax.jets.table import COLUMNS, Jets
 from particlevit_jax.model import ParticleViT
 from particlevit_jax.packing import Packer
 
-_NAMED_FAULTS = 5
+FOLDS, FOLDS_VERSION = "folds.json", 1
 _ROW_LENGTHS = (16, 32, 64, 104, 152, 256, 512, 1024, 4096)
 _ACCELERATOR_SLOTS = 2**16
 
@@ -48,6 +45,7 @@ class Tagger:
         self.class_names: list[str] = weights.config["class_names"]
         self.features: tuple[str, ...] = self.architecture.features
         self.max_particles: int = weights.config["inputs"]["max_particles"]
+        self.inputs: Mapping[str, Any] = weights.config["inputs"]
         self._params = jax.device_put(weights.params, jax.local_devices()[0])
         self.model: ParticleViT = self._network.bind(self._params)
 
@@ -117,90 +115,22 @@ def load(checkpoint: paths.PathLike, family: FamilyLike = ParticleViTWeights) ->
     """Opens a run's folder, released weights, `hf://owner/name`, a shipped model's name or the
     PyTorch original. It needs no PyTorch, and runs no code from the file. A fork's checkpoint
     needs its `family`, or a config that names it."""
+    if is_folded(checkpoint):
+        raise InputError(f"{checkpoint} has a tagger for each fold. Give one, such as its folds/0.")
     return Tagger(find_family(family).read(checkpoint), family)
 
 
-def score(
-    checkpoint: paths.PathLike,
-    jets: paths.PathLike,
-    out: paths.PathLike,
-    family: FamilyLike = ParticleViTWeights,
-) -> int:
-    """Writes `probabilities` (jets, classes) and a description's kept columns to `out`, which is
-    .npz, .parquet or .root, in input order. Returns the number of jets. Memory does not grow with
-    that number. A bad jet keeps its row, as NaN."""
-    return _write(checkpoint, jets, out, family, headless=False)
+def is_folded(checkpoint: paths.PathLike) -> bool:
+    return not str(checkpoint).startswith("hf://") and (paths.as_path(checkpoint) / FOLDS).exists()
 
 
-def embed(
-    checkpoint: paths.PathLike,
-    jets: paths.PathLike,
-    out: paths.PathLike,
-    family: FamilyLike = ParticleViTWeights,
-) -> int:
-    """As `score`, but writes `embeddings` (jets, width), which `Tagger.embed` gives in memory."""
-    return _write(checkpoint, jets, out, family, headless=True)
-
-
-def _write(
-    checkpoint: paths.PathLike,
-    source: paths.PathLike,
-    out: paths.PathLike,
-    family: FamilyLike,
-    headless: bool,
-) -> int:
-    column = "embeddings" if headless else "probabilities"
-    score_files.refuse_to_overwrite(Path(out).expanduser(), column)
-    files = list_files(source)
-    outputs.check_output(out, score_files.SUFFIXES, [checkpoint, *files.values()])
-    tagger, named = load(checkpoint, family), entries_to_score(files)
-    entries = list(named.values())
-    tagger.require_features(entries[0].features)
-    empty = {column: tagger._outputs(Jets.join([]), headless)} | {
-        name: np.zeros(0, common_type([dict(entry.kept)[name] for entry in entries]))
-        for name, _ in entries[0].kept
-    }
-    sizes = [entry.jets for entry in entries]
-    about = {"class_names": tagger.class_names, "files": list(named), "jets_per_file": sizes}
-
-    def parts() -> Iterator[score_files.Columns]:
-        for jets in _screened_jets(entries, tagger.features):
-            found = tagger._outputs(jets, headless)
-            yield {column: found if headless else softmax(found), **jets.kept}
-
-    score_files.write_rows(out, empty, parts(), sum(sizes), about)
-    if len(list_files(source)) > len(files):
-        terminal.warn(
-            f"{out} now lies among the files of {source}. Move it, or it is read as jets."
-        )
-    if cut := sum(entry.left_out.get("cut", 0) for entry in entries):
-        terminal.say(f"{cut:,} jets fail `select`, and have no row.")
-    if no_class := sum(entry.left_out.get("no_class", 0) for entry in entries):
-        terminal.say(f"{no_class:,} jets are in no class. They have their rows.")
-    return sum(sizes)
-
-
-def _screened_jets(entries: Sequence[Entry], features: Sequence[str]) -> Iterator[Jets]:
-    """Every jet in order, the bad ones emptied. It warns of those, and of doubtful units."""
-    named: list[str] = []
-    bad, has_warned = 0, False
-    with terminal.progress_bar() as bar:
-        task = bar.add_task("Scoring", total=sum(entry.jets for entry in entries))
-        for entry in entries:
-            first_faults: dict[int, str] = {}
-            for start, part in entry.scan():
-                for warning in () if start or has_warned else plausibility_warnings(part):
-                    has_warned = True
-                    terminal.warn(f"{entry.path}: {warning}")
-                faults = find_faults(part := part.with_features(features))
-                room = _NAMED_FAULTS - len(named) - len(first_faults)
-                first_faults |= {start + row: faults[row] for row in list(faults)[:room]}
-                bad += len(faults)
-                yield mask_bad_jets(part, faults)
-                bar.advance(task, len(part))
-            named += entry.describe_faults(first_faults)
-    if bad:
-        terminal.warn(f"{bad:,} bad jet(s) have rows of NaN, such as {'; '.join(named)}.")
+def load_folds(checkpoint: paths.PathLike, family: FamilyLike) -> list[Tagger]:
+    """One for each fold, if it has any."""
+    if not is_folded(checkpoint):
+        return [load(checkpoint, family)]
+    home = paths.as_path(checkpoint)
+    count = paths.read_versioned(home / FOLDS, FOLDS_VERSION)["folds"]
+    return [load(home / "folds" / str(fold), family) for fold in range(count)]
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -224,3 +154,8 @@ def _forward(
         if headless:  # So a fork needs no method of its own for this.
             model.head = nnx.Sequential()
         return model(rows["particles"], rows["segments"], jets)
+
+
+__getattr__, __dir__ = exports(
+    __name__, dict.fromkeys(("score", "embed"), "particlevit_jax.scoring")
+)

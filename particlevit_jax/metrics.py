@@ -22,6 +22,7 @@ __all__ = [
 
 # Seeing no background jet rules out a mean above this, at 90% confidence.
 _POISSON_LIMIT = -math.log(0.1)
+_NORMAL_LIMIT = 1.2816  # Standard deviations, for the same confidence.
 _ROUNDING = 1e-12  # Of a sum of weights, which must not lift an efficiency above its target.
 
 
@@ -57,7 +58,8 @@ class Rejection:
 
 
 class Passing(NamedTuple):
-    """The share of some jets that passes a cut. If none does, it is a 90% upper limit."""
+    """The share of some jets that passes a cut. If none does, or their weights cancel, it is a
+    90% upper limit."""
 
     share: float
     error: float | None
@@ -124,9 +126,26 @@ def class_rejections(
 def passing(passes: np.ndarray, weights: np.ndarray) -> Passing:
     """With the binomial error, in its form for weighted counts."""
     total, squares = weights.sum(), np.square(weights)
-    if (share := float(weights[passes].sum() / total)) <= 0:
-        return Passing(min(float(_POISSON_LIMIT * squares.sum() / total**2), 1.0), None, True)
+    share = float(weights[passes].sum() / total)
+    noise = math.sqrt(squares[passes].sum()) / total
+    if share <= 0 or (share < noise and (weights[passes] < 0).any()):
+        # Weights that cancel leave their scatter, on top of the limit for seeing no jet at all.
+        limit = _POISSON_LIMIT * squares.sum() / total**2 + max(share, 0) + _NORMAL_LIMIT * noise
+        return Passing(min(float(limit), 1.0), None, True)
     return Passing(share, float(math.sqrt(squares @ np.square(passes - share)) / total), False)
+
+
+def interval(share: float, error: float) -> tuple[float, float]:
+    """Clopper and Pearson's 68% interval, for as many unweighted jets as would have that error."""
+    from scipy.special import betaincinv
+
+    if not (0 < share < 1 and error > 0):
+        return share, share
+    jets = share * (1 - share) / error**2
+    passed, failed = share * jets, (1 - share) * jets
+    return float(betaincinv(passed, failed + 1, 0.1587)), float(
+        betaincinv(passed + 1, failed, 0.8413)
+    )
 
 
 def roc(

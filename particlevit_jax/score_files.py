@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -115,9 +116,18 @@ def _write_root(
     """As a TTree, which every version of ROOT reads."""
     import uproot
 
+    # In a branch's name, ROOT reads brackets as a shape, and a slash or a colon as a type.
+    names = {
+        name: re.sub(r"[][/:]+", "_", name).rstrip("_") if re.search(r"[][/:]", name) else name
+        for name in empty
+    }
+    if len(set(names.values())) < len(names):
+        raise InputError(
+            "Two kept columns would have one name in ROOT. Name them in a [keep] table."
+        )
     with path.open("w+b") as handle, uproot.recreate(handle) as file:
-        types = {name: np.dtype((one.dtype, one.shape[1:])) for name, one in empty.items()}
+        types = {names[n]: np.dtype((one.dtype, one.shape[1:])) for n, one in empty.items()}
         tree = file.mktree(TREE, types)
         for part in parts:
-            tree.extend(dict(part))
+            tree.extend({names[name]: values for name, values in part.items()})
         file[_ABOUT] = json.dumps(about)

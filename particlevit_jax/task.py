@@ -11,10 +11,11 @@ from foretrain.io import InputError, terminal
 from foretrain.training.config import require_choice, require_range
 from particlevit_jax import checkpoints, features
 from particlevit_jax.attention import KERNELS
-from particlevit_jax.jets import sample
+from particlevit_jax.jets import sample, scales
 from particlevit_jax.jets.faults import plausibility_warnings
 from particlevit_jax.jets.feed.splits import Splits, open_splits
 from particlevit_jax.jets.feed.stream import LANES, WINDOW_JETS, Stream
+from particlevit_jax.jets.files import split_of
 from particlevit_jax.jets.table import (
     COLUMNS,
     ETA,
@@ -30,7 +31,7 @@ from particlevit_jax.model import ParticleViT
 from particlevit_jax.packing import Packer
 from particlevit_jax.weighting import Weighting, weighting_for
 
-_SMALLEST_EVALUATION_BATCH = 256
+_SMALLEST_EVALUATION_BATCH, _MOST_FOLDS = 256, 20
 
 
 def default_config() -> ConfigDict:
@@ -46,6 +47,8 @@ def default_config() -> ConfigDict:
         "row_length": 0,  # Slots per row; 0 is the shortest that holds any jet.
         "validation_jets": 20_000,  # At most.
         "hold_out": 0.0,  # The fraction for validation, and for test, where the files have none.
+        "folds": 0,  # With so many, the test jets are those whose event modulo this is `fold`.
+        "fold": 0,
         "skip_bad_jets": False,
         "flips": False,  # Mirror each training jet in eta and in phi, at random.
         "particle_limits": (),  # Cut each training jet to one of these numbers, at random.
@@ -108,6 +111,9 @@ def task_on(family: training.Family, config: ConfigDict, splits: Splits) -> trai
     longest = min(longest, max(data.particle_limits, default=longest))
     packer = Packer.for_jets(counts, longest, data.row_length)
     description = checkpoints.describe(architecture, splits.class_names, data.max_particles)
+    description["inputs"]["summary"] = summary = scales.summary(splits.survey)
+    if data.get("hide_types"):
+        del summary["type"]  # It learns both with them and without.
     stated = architecture.flops_per_jet(counts.mean(), np.square(counts).mean())
     return family.task(
         config,
@@ -131,6 +137,19 @@ def notes_on(config: ConfigDict, splits: Splits) -> list[str]:
     notes = plausibility_warnings(splits.survey)
     if no_class := sum(entry.left_out.get("no_class", 0) for entry in splits.files.values()):
         notes.append(f"{no_class:,} jets are in no class, and are left out.")
+    if empty := sum(entry.left_out.get("empty", 0) for entry in splits.files.values()):
+        notes.append(f"{empty:,} jets have no particles, and are left out.")
+    if config.init_from:
+        inputs = training.find_family(config).read(config.init_from).config["inputs"]
+        notes += scales.differences(inputs, splits.survey, config.init_from, can_learn=True)
+    shared = (
+        e.shares_events and not e.description.event for e in splits.files.values() if e.description
+    )
+    if config.data.hold_out and any(shared) and not any(map(split_of, splits.files)):
+        notes.append(
+            "Jets of one event can be on both sides of the split. To split by events, add a line "
+            'like event = "event" to the description.'
+        )
     if any(entry.description for entry in splits.files.values()):
         absent = set(range(len(splits.class_names))).difference(splits.labels_present)
         notes += [f"No training jet is in the class {splits.name_of(k)}." for k in sorted(absent)]
@@ -204,6 +223,9 @@ def splits_from(config: ConfigDict) -> Splits:
     require_range(config, 0, 0.45, "data.hold_out")
     if "hide_types" in data:
         require_range(config, 0, 1, "data.hide_types")
+    folds, fold = data.get("folds", 0), data.get("fold", 0)
+    if folds and not (2 <= folds <= _MOST_FOLDS and 0 <= fold < folds):
+        raise InputError(f"There is no fold {fold} of {folds}. Give 2 to {_MOST_FOLDS} folds.")
     require_range(config, LANES, 10**9, "data.window")
     if not all(isinstance(limit, int) and limit > 0 for limit in data.particle_limits):
         raise InputError("config.data.particle_limits must be positive whole numbers. Correct it.")
@@ -225,6 +247,8 @@ def splits_from(config: ConfigDict) -> Splits:
         classes=config.model.classes,
         skip_bad_jets=data.skip_bad_jets,
         window=data.window,
+        folds=folds,
+        fold=fold,
     )
 
 

@@ -42,6 +42,54 @@ def _split(given: list[str] | None) -> list[str]:
     return [word.strip() for one in given or () for word in one.split(",") if word.strip()]
 
 
+Background = Annotated[
+    str | None, typer.Option(help="The class or label to reject. Default: QCD, or the lowest.")
+]
+WorkingPoints = Annotated[
+    list[str] | None, _several("Signal efficiencies to report, as in 0.7,0.99.", "SHARES")
+]
+Against = Annotated[list[str] | None, _several("Variables to show the rejection across.", "NAMES")]
+Mass = Annotated[
+    str | None, typer.Option(help="The variable whose sculpting is shown.", metavar="NAME")
+]
+Compare = Annotated[
+    list[str] | None, _several("Kept columns of stored scores, as NAME or NAME:SIGNAL.", "NAMES")
+]
+
+
+def _judging(
+    background: Background,
+    working_points: WorkingPoints,
+    against: Against,
+    mass: Mass,
+    compare: Compare,
+) -> dict[str, Any]:
+    """Only those that were given, since a fork's own fine-tuning may take none."""
+    from foretrain.io.numbers import parse_number
+
+    given = {
+        "background": int(background) if background and background.isdecimal() else background,
+        "working_points": [parse_number(p, "--working-points") for p in _split(working_points)],
+        "against": _split(against),
+        "mass": mass,
+        "compare": _split(compare),
+    }
+    return {key: value for key, value in given.items() if value not in (None, [])}
+
+
+def _print_tagger(results: Mapping[str, Any]) -> None:
+    from foretrain.io import terminal
+    from particlevit_jax.evaluation import report
+
+    terminal.print_text(
+        f"The tagger has an AUC of {results['auc']:.4f} on {results['jets']['test']:,} test jets.\n"
+    )
+    terminal.print_table(*report.result_table(results))
+    terminal.print_text(
+        f"\nR50 is the rejection of {results['background']} at 50% signal efficiency."
+    )
+
+
 @app.command(context_settings=WITH_OVERRIDES)
 def finetune(
     context: typer.Context,
@@ -53,21 +101,18 @@ def finetune(
     from_scratch: Annotated[
         bool, typer.Option("--from-scratch", help="The control: the architecture, untrained.")
     ] = False,
-    background: Annotated[
-        str | None, typer.Option(help="The class or label to reject. Default: QCD, or the lowest.")
-    ] = None,
+    background: Background = None,
     reweight: Annotated[
         list[str] | None, _several("Give the classes one spectrum in these variables.", "NAMES")
     ] = None,
-    working_points: Annotated[
-        list[str] | None, _several("Signal efficiencies to report, as in 0.7,0.99.", "SHARES")
-    ] = None,
-    against: Annotated[
-        list[str] | None, _several("Variables to show the rejection across.", "NAMES")
-    ] = None,
-    mass: Annotated[
-        str | None, typer.Option(help="The variable whose sculpting is shown.", metavar="NAME")
-    ] = None,
+    working_points: WorkingPoints = None,
+    against: Against = None,
+    mass: Mass = None,
+    compare: Compare = None,
+    folds: Annotated[
+        int,
+        typer.Option(help="Train so many taggers by event number, so that every jet is tested."),
+    ] = 0,
     as_json: Json = False,
 ) -> None:
     """Train a jet tagger from a backbone, and report its figures on test jets.
@@ -76,7 +121,6 @@ def finetune(
     """
     with distributed.joined() as leader:
         from foretrain.io import terminal
-        from foretrain.io.numbers import parse_number
         from foretrain.training import find_family
         from launch.config_files import load_config, overridden, parse_overrides
 
@@ -84,17 +128,9 @@ def finetune(
         overrides: dict[str, Any] = {"data.reweight": _split(reweight)} if reweight else {}
         overrides |= parse_overrides(context.args)
         settings = overridden(family.finetune_config(settings), overrides)
-        points = [parse_number(point, "--working-points") for point in _split(working_points)]
-        label = int(background) if background and background.isdecimal() else background
-        given: dict[str, tuple[Any, Any]] = {
-            "seeds": (seeds, 1),
-            "from_scratch": (from_scratch, False),
-            "background": (label, None),
-            "working_points": (points, []),
-            "against": (_split(against), []),
-            "mass": (mass, None),
-        }
-        options = {key: value for key, (value, default) in given.items() if value != default}
+        options = _judging(background, working_points, against, mass, compare)
+        given = {"seeds": (seeds, 1), "from_scratch": (from_scratch, False), "folds": (folds, 0)}
+        options |= {key: value for key, (value, default) in given.items() if value != default}
         results = family.finetune(checkpoint, data, workdir, config=settings, **options)
     if not leader:
         return
@@ -103,11 +139,33 @@ def finetune(
     if as_json:
         terminal.print_json(results)
     elif is_tagger:
-        from particlevit_jax.evaluation import report
-
-        terminal.print_table(*report.result_table(results))
+        _print_tagger(results)
     else:
         print_summary(results)
+
+
+@jets_app.command()
+def evaluate(
+    checkpoint: Checkpoint,
+    jets: Jets,
+    workdir: Annotated[str, typer.Option(help="The folder for metrics.json and report.html.")],
+    config: FamilyConfig = None,
+    background: Background = None,
+    working_points: WorkingPoints = None,
+    against: Against = None,
+    mass: Mass = None,
+    compare: Compare = None,
+    as_json: Json = False,
+) -> None:
+    """Judge an existing tagger on any labelled jets, with no training."""
+    import particlevit_jax
+    from foretrain.io import terminal
+
+    options = _judging(background, working_points, against, mass, compare)
+    family = configured(config or "jets_finetune", [])
+    results = particlevit_jax.evaluate(checkpoint, jets, workdir, family, **options)
+    terminal.print_json(results) if as_json else _print_tagger(results)
+    terminal.say(f"The report is report.html, in {workdir}.")
 
 
 @app.command()
@@ -191,7 +249,7 @@ def inspect(
         _print_inspection(found)
     if found["draft"]:
         raise InputError(
-            f"{jets} has an unknown layout, so it needs a description. Save the draft, as with "
+            f"{jets} needs a description. Save the draft above, as with "
             "`> jets.toml`, check it, and give that file in place of the jets."
         )
     for problem in (*found["warnings"], *found["problems"]):

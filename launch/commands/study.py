@@ -92,7 +92,8 @@ def study(
         raise InputError(
             "Several processes share one run, not a study. Add --run NAME, or use launch slurm."
         )
-    with _beside_a_trainer() if config.lower().endswith(".toml") else distributed.joined():
+    needs_no_gpu = print_only or config.lower().endswith(".toml")
+    with _on_the_cpu() if needs_no_gpu else distributed.joined():
         from foretrain.io import terminal
         from scaling_study import list_runs, open_study, run_study
 
@@ -117,8 +118,8 @@ def study(
 
 
 @contextlib.contextmanager
-def _beside_a_trainer() -> Iterator[None]:
-    """The GPUs are the command's. An environment variable would reach it too."""
+def _on_the_cpu() -> Iterator[None]:
+    """The GPUs are left to others. An environment variable would reach the trainer too."""
     import jax
 
     if distributed.is_distributed():

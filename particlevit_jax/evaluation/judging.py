@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError
+from foretrain.io.errors import listing
 from particlevit_jax import metrics, weighting
 from particlevit_jax.inference import Tagger, softmax
 from particlevit_jax.jets.feed.splits import Splits
@@ -32,47 +33,103 @@ class Options:
     working_points: tuple[float, ...]
     against: tuple[str, ...]
     mass: str
+    compare: tuple[tuple[str, int], ...] = ()  # A column of stored scores, and its signal.
 
     @classmethod
     def resolve(
         cls,
-        splits: Splits,
+        survey: Jets,
+        names: Mapping[int, str],
         background: int | str | None,
         working_points: Sequence[float],
         against: Sequence[str],
         mass: str,
+        compare: Sequence[str] = (),
     ) -> "Options":
-        """With the defaults filled in, and checked before anything trains."""
+        """With the defaults filled in, and checked before anything trains.
+
+        `names` are those of the labels that the jets have.
+        """
         for point in working_points:
             metrics.check_efficiency(point)
-        against = tuple(against) or _continuous(splits.survey, mass)[:_MOST_VARIABLES] or ("pt",)
-        weighting.variables(splits.survey.take(np.arange(1)), [*against, mass])
+        usual = (k for k, name in names.items() if name.lower() in ("qcd", "background", "bkg"))
+        label = (
+            next(usual, min(names))
+            if background is None
+            else _label(names, background, "--background")
+        )
+        signals = {k: name for k, name in names.items() if k != label}
+        stored = tuple(_stored(each, signals) for each in compare)
+        continuous = [name for name in _continuous(survey, mass) if name not in dict(stored)]
+        against = tuple(against or continuous[:_MOST_VARIABLES]) or ("pt",)
         points = tuple(dict.fromkeys(map(float, working_points))) or WORKING_POINTS
-        return cls(_background(splits, background), points, against, mass)
+        options = cls(label, points, against, mass, stored)
+        weighting.variables(survey.take(np.arange(1)), options.variables)
+        return options
+
+    @property
+    def variables(self) -> list[str]:
+        return [*self.against, self.mass, *dict(self.compare)]
 
 
 def _continuous(jets: Jets, mass: str) -> tuple[str, ...]:
-    """The kept columns that are measurements, and not numbers of events, flags or the weight."""
+    """The kept columns that are measurements, and not event numbers, flags, scores or weights."""
     return tuple(
         name
         for name, values in jets.kept.items()
         if name != mass
+        and not 0 <= values.min(initial=0) <= values.max(initial=0) <= 1
         and (np.nan_to_num(values) % 1).any()
         and len(np.unique(values)) > _MOST_BINS
         if jets.weights is None or not np.array_equal(values, jets.weights)
     )
 
 
-def _background(splits: Splits, given: int | str | None) -> int:
-    names = {label: splits.name_of(label) for label in splits.labels_present}
-    if given is None:
-        usual = (k for k, name in names.items() if name.lower() in ("qcd", "background", "bkg"))
-        return next(usual, min(names))
+def _label(names: Mapping[int, str], given: int | str, flag: str) -> int:
     for spell in (str, names.get):
         for label in (label for label in names if spell(label) == str(given)):
             return label
     choices = ", ".join(name if name == str(k) else f"{k} ({name})" for k, name in names.items())
-    raise InputError(f"--background is {given}. Choose from the labels {choices}.")
+    raise InputError(f"{flag} is {given}. Choose from the labels {choices}.")
+
+
+def _stored(given: str, signals: Mapping[int, str]) -> tuple[str, int]:
+    column, _, signal = given.partition(":")
+    if not signal and len(signals) > 1:
+        raise InputError(
+            f"Say which class {column} tags, as in --compare {column}:{[*signals.values()][-1]}."
+        )
+    return column, _label(signals, signal or next(iter(signals)), "The class of --compare")
+
+
+def test_parts(
+    splits: Splits, config: ConfigDict, hosts: int = 1
+) -> Iterator[tuple[Jets, np.ndarray]]:
+    """This process's share of the test jets, a part at a time, with their places in that part."""
+    stream = Stream(splits.sets["test"], seed=0, window=config.data.window)
+    total = min(len(splits.sets["test"]), config.finetune.test_jets)
+    for start in range(0, total, SCAN_JETS):
+        stop = min(start + SCAN_JETS, total)
+        jets, positions = stream.take(start, stop, jax.process_index() % hosts, hosts)
+        yield jets.take(real := np.flatnonzero(jets.counts)), positions[real] - start
+
+
+def check_classes(parts: Iterable[Jets], names: Mapping[int, str], background: int) -> list[str]:
+    """Refuses test jets that can give no figure. Returns a note for each signal that they lack."""
+    totals = dict.fromkeys(names, 0.0)
+    for jets in parts:
+        for label in totals:
+            own = jets.labels == label
+            totals[label] += own.sum() if jets.weights is None else jets.weights[own].sum()
+        if min(totals.values()) > 0:
+            break
+    lacking = [label for label, total in totals.items() if total <= 0]
+    if background in lacking or len(totals) - len(lacking) < 2:
+        raise InputError(
+            f"The test jets lack the class {listing(names[k] for k in lacking)}, or its weights "
+            "add up to 0 or less. Give more jets of it."
+        )
+    return [f"No test jet is in the class {names[label]}." for label in lacking]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,28 +143,12 @@ class ScoredJets:
     logits: np.ndarray
 
     @classmethod
-    def of(
-        cls, tagger: Tagger, splits: Splits, config: ConfigDict, options: Options
-    ) -> "ScoredJets":
-        """Every process scores a share, and gets all."""
-        stream = Stream(splits.sets["test"], seed=0, window=config.data.window)
-        total, parts = min(len(splits.sets["test"]), config.finetune.test_jets), []
-        host, hosts = jax.process_index(), jax.process_count()
-        names = [*options.against, options.mass]
-        for start in range(0, total, SCAN_JETS):
-            jets, positions = stream.take(start, min(start + SCAN_JETS, total), host, hosts)
-            jets = jets.take(real := np.flatnonzero(jets.counts))
-            weights = np.ones(len(jets)) if jets.weights is None else jets.weights
-            columns = [jets.labels + 1, weights, *weighting.variables(jets, names), tagger(jets)]
-            rows = np.column_stack(columns)
-            part = np.zeros((SCAN_JETS, rows.shape[1]), np.float32)
-            part[positions[real] - start] = rows
-            part = multihost_utils.process_allgather(part).sum(axis=0) if hosts > 1 else part
-            parts.append(part[part[:, 0] > 0])
-        labels, weights, *rest = (table := np.concatenate(parts).astype(np.float64)).T
-        variables = dict(zip(names, rest, strict=False))
-        logits = table[:, 2 + len(names) :]
-        return cls(tagger.class_names, labels.astype(int) - 1, weights, variables, logits)
+    def of(cls, rows: Sequence[np.ndarray], names: list[str], options: Options) -> "ScoredJets":
+        """From the tables that `rows_of` gives."""
+        labels, weights, *rest = (table := np.concatenate(rows).astype(np.float64)).T
+        variables = dict(zip(options.variables, rest, strict=False))
+        logits = table[:, 2 + len(options.variables) :]
+        return cls(names, labels.astype(int) - 1, weights, variables, logits)
 
     def signals(self, background: int) -> list[int]:
         signals = [label for label in np.unique(self.labels).tolist() if label != background]
@@ -122,15 +163,51 @@ class ScoredJets:
         """They rank as p_signal / (p_signal + p_background) does, but never round to a tie at 1."""
         return self.logits[:, signal] - self.logits[:, background]
 
-    def pair(self, signal: int, background: int) -> dict[str, np.ndarray]:
+    def pair(self, signal: int, background: int, scores: Any = None) -> dict[str, np.ndarray]:
         """The arguments of `metrics` for the jets of those two classes."""
         both = (self.labels == signal) | (self.labels == background)
-        scores = self.margins(signal, background)[both]
+        scores = (self.margins(signal, background) if scores is None else scores)[both]
         return {
             "labels": self.labels[both] == signal,
             "scores": scores,
             "weights": self.weights[both],
         }
+
+
+def rows_of(jets: Jets, logits: np.ndarray, options: Options) -> np.ndarray:
+    weights = np.ones(len(jets)) if jets.weights is None else jets.weights
+    columns = [jets.labels + 1, weights, *weighting.variables(jets, options.variables), logits]
+    return np.column_stack(columns).astype(np.float32)
+
+
+def test_rows(
+    tagger: Tagger, splits: Splits, config: ConfigDict, options: Options
+) -> list[np.ndarray]:
+    """Every process scores a share, and gets all."""
+    parts, hosts = [], jax.process_count()
+    for jets, places in test_parts(splits, config, hosts):
+        rows = rows_of(jets, tagger(jets), options)
+        part = np.zeros((SCAN_JETS, rows.shape[1]), np.float32)
+        part[places] = rows
+        part = multihost_utils.process_allgather(part).sum(axis=0) if hosts > 1 else part
+        parts.append(part[part[:, 0] > 0])
+    return parts
+
+
+def stored_figures(
+    test: ScoredJets, options: Options
+) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
+    """Of the scores that came with the jets. A jet without one fails every cut."""
+    found, curves = [], {}
+    for column, signal in (each for each in options.compare if each[1] in test.labels):
+        scores = np.where(np.isnan(test.variables[column]), -np.inf, test.variables[column])
+        pair = test.pair(signal, options.background, scores)
+        tagging = dataclasses.asdict(metrics.tagging(threshold=0.5, **pair)) | {"accuracy": None}
+        points = (metrics.rejection(efficiency=e, **pair) for e in options.working_points)
+        title = {"name": column, "signal": test.names[signal]}
+        found.append(title | tagging | {"rejections": list(map(dataclasses.asdict, points))})
+        curves[column, test.names[signal]] = metrics.roc(**pair)
+    return found, curves
 
 
 def figures(test: ScoredJets, options: Options) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""How a fine-tuned tagger's figures are shown: as a table, plots and a page."""
+"""How a tagger's figures are shown: as a table, plots and a page."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from foretrain.io import paths
 from foretrain.io.pages import GREY, literal, new_figure, write_page
 from particlevit_jax.evaluation import published
+from particlevit_jax.metrics import interval
 
 _MOST_CURVES = 9
 Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]
@@ -31,27 +32,38 @@ def result_table(results: Mapping[str, Any]) -> tuple[list[str], list[list[str]]
             means = [_mean([run[key] for run in runs], 4) for key in ("accuracy", "auc")]
             means += [_mean_rejection([own[key] for own in points]) for key in points[0]]
             rows.append([f"{name}, mean ± spread", *means])
+        for stored in (s for s in results.get("stored_scores", ()) if s["signal"] == name):
+            cells = map(_counted, _rejections(stored).values())
+            rows.append([f"{name}, by {stored['name']}", "", f"{stored['auc']:.4f}", *cells])
     if "r50" not in results:
         overall = (f"{results[key]:.4f}" for key in ("accuracy", "auc"))
         rows.append(["all classes", *overall, *[""] * len(points[0])])
     return ["signal", "accuracy", "AUC", *points[0]], rows
 
 
-def roc_figure(curves: Sequence[Curves], background: str) -> Figure:
+def roc_figure(curves: Sequence[Curves], background: str, stored: Mapping[Any, Any]) -> Figure:
     with new_figure() as figure:
         axes = figure.subplots()
         for index, name in enumerate(itertools.islice(curves[0], _MOST_CURVES)):
+            own = [(column, roc) for (column, signal), roc in stored.items() if signal == name]
+            for (column, roc), dashes in zip(own, itertools.cycle((":", "-."))):
+                label = literal(f"{name}, by {column}").replace("_", " ")
+                axes.plot(*_drawn(roc), label=label, color=_colour(index), ls=dashes, lw=1.4)
             for seed, rocs in enumerate(curves):
-                passed, efficiency = rocs[name]
-                keep = np.flatnonzero(passed > 0)[:: max(1, len(passed) // 4000)]
-                label = None if seed else literal(name).replace("_", " ")
+                label = "" if seed else literal(name).replace("_", " ")
                 style: dict[str, Any] = {"color": _colour(index), "alpha": 0.35 if seed else 1}
                 style["ls"] = "--" if _colour(index) in map(_colour, range(index)) else "-"
-                axes.plot(efficiency[keep], 1 / passed[keep], label=label, lw=1.4, **style)
+                axes.plot(*_drawn(rocs[name]), label=label, lw=1.4, **style)
         axes.set(yscale="log", xlim=(0, 1), xlabel="Signal efficiency")
         axes.set_ylabel(f"Rejection of {literal(background)}")
         axes.legend(title="Signal")
     return figure
+
+
+def _drawn(roc: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    passed, efficiency = roc
+    keep = np.flatnonzero(passed > 1e-12)[:: max(1, len(passed) // 4000)]  # Weights may cancel.
+    return efficiency[keep], 1 / passed[keep]
 
 
 def profile_figure(profile: Mapping[str, Any], background: str) -> Figure:
@@ -61,14 +73,15 @@ def profile_figure(profile: Mapping[str, Any], background: str) -> Figure:
         upper, lower = figure.subplots(2, sharex=True, height_ratios=(2, 1))
         for index, cut in enumerate(profile["cuts"]):
             style: dict[str, Any] = {"color": _colour(index), "fmt": "o", "ms": 4, "lw": 1.2}
-            share, error, is_limit = _shares(cut["background_passing"])
+            share, low, high, is_limit = _shares(cut["background_passing"])
             shift = 0.08 * (index - (len(profile["cuts"]) - 1) / 2)  # So that none hides another.
             at = middles + shift * halves
             style["xerr"] = np.outer([1 + shift, 1 - shift], halves).clip(0)
-            upper.errorbar(at, 1 / share, error / share**2, label=_title(cut), **style)
+            bars = 1 / share - 1 / high, 1 / low - 1 / share
+            upper.errorbar(at, 1 / share, bars, label=_title(cut), **style)
             upper.plot(at[is_limit], 1.12 / share[is_limit], "^", color=_colour(index))
-            share, error, is_limit = _shares(cut["signal_passing"])
-            lower.errorbar(at, share * ~is_limit, error, **style)
+            share, low, high, is_limit = _shares(cut["signal_passing"])
+            lower.errorbar(at, share * ~is_limit, (share - low, high - share), **style)
         upper.set(yscale="log", ylabel=f"Rejection of {literal(background)}")
         upper.set_ylim(bottom=1)
         upper.yaxis.set_major_formatter("{x:g}")
@@ -87,17 +100,24 @@ def sculpting_figure(sculpting: Mapping[str, Any], background: str) -> Figure:
         for index, cut in enumerate(cuts):
             label = f"{literal(background)} that passes for {_title(cut)} ({cut['jets']:,})"
             axes.stairs(cut["spectrum"], edges, color=_colour(index), lw=1.5, label=label)
-        if len({cut["signal"] for cut in cuts}) == 1:
-            label = f"{literal(cuts[0]['signal'])}, uncut"
-            axes.stairs(cuts[0]["signal_spectrum"], edges, color="black", ls=":", label=label)
+        spectra = {cut["signal"]: cut["signal_spectrum"] for cut in cuts}
+        for index, (signal, spectrum) in enumerate(spectra.items()):
+            colour = _colour(index) if len(spectra) > 1 else "black"
+            label = f"{literal(signal).lstrip('_')}, uncut"
+            axes.stairs(spectrum, edges, color=colour, ls=":", label=label)
         axes.set(xlabel=literal(sculpting["title"]), ylabel="Share of the jets")
         figure.legend(loc="outside upper center", ncols=2)
     return figure
 
 
-def write_report(workdir: epath.Path, results: Mapping[str, Any], curves: Sequence[Curves]) -> None:
+def write_report(
+    workdir: epath.Path,
+    results: Mapping[str, Any],
+    curves: Sequence[Curves],
+    stored: Mapping[Any, Any],
+) -> None:
     background, sculpting = results["background"], results["sculpting"]
-    figure = roc_figure(curves, background)
+    figure = roc_figure(curves, background, stored)
     with paths.replacing(workdir / "roc.png") as scratch, scratch.open("wb") as file:
         figure.savefig(file, format="png", dpi=150)
     header, rows = result_table(results)
@@ -125,9 +145,14 @@ def _title(cut: Mapping[str, Any]) -> str:
 
 
 def _shares(bins: Sequence[Mapping[str, Any] | None]) -> tuple[np.ndarray, ...]:
-    rows = [(b["share"], b["error"] or 0, b["is_limit"]) if b else (np.nan, 0, 0) for b in bins]
-    share, error, is_limit = np.array(rows, float).T
-    return share, error, is_limit > 0
+    rows = [
+        (b["share"], *interval(b["share"], b["error"] or 0), b["is_limit"])
+        if b
+        else (*[np.nan] * 3, 0)
+        for b in bins
+    ]
+    share, low, high, is_limit = np.array(rows, float).T
+    return share, low, high, is_limit > 0
 
 
 def _rejections(run: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
@@ -140,7 +165,9 @@ def _rejections(run: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
 def _counted(rejection: Mapping[str, Any]) -> str:
     if rejection["error"] is None:
         return f"> {rejection['value']:.0f}"
-    return f"{rejection['value']:.1f} ± {rejection['error']:.1f}"
+    value = rejection["value"]
+    low, high = interval(1 / value, rejection["error"] / value**2)
+    return f"{value:.1f} +{1 / low - value:.1f} -{value - 1 / high:.1f}"
 
 
 def _mean_rejection(rejections: Sequence[Mapping[str, Any]]) -> str:

@@ -1,13 +1,12 @@
 """A ParticleViT, or a fork of it, as an ONNX model for experiment software.
 
-It takes padded OmniLearned `particles` (jets, slots, 9 + features), of any number of jets and
-slots, and gives the `logits` and `probabilities` that `Tagger` does.
+Each model takes any number of jets and slots, and gives the probabilities that `Tagger` does.
+They differ only in their inputs, which `onnx_inputs.py` has.
 """
 
 import functools
 import json
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,20 +21,16 @@ from foretrain.io import InputError, paths, terminal
 from foretrain.io.weights import Weights
 from foretrain.training import Family
 from foretrain.training.task import Network
+from particlevit_jax.export import onnx_inputs, probes
 from particlevit_jax.export.onnx_graph import IR_VERSION, OPSET, Graph
+from particlevit_jax.export.onnx_inputs import Interface
 from particlevit_jax.inference import Tagger, softmax
 from particlevit_jax.jets import faults
-from particlevit_jax.jets.table import COLUMNS, D0, LOG_ENERGY, LOG_PT, NO_TYPE, TYPE, TYPES
+from particlevit_jax.jets.table import COLUMNS, LOG_PT, TYPE, TYPES
 
 TOLERANCE = 1e-4  # In probability.
-_OUTPUTS = ("logits", "probabilities")
+RAW, CMSSW, CMSSW_PREPROCESSING = "four_vectors.onnx", "cmssw.onnx", "preprocess.json"
 _PREPROCESSING = {
-    "axis": "the sum of all the jet's particles, unless the training files gave one",
-    "delta_phi": "particle minus jet, wrapped to [-pi, pi)",
-    "log_pt": "ln(pT / GeV); write 1e-6 where it would be exactly 0",
-    "log_energy": "ln(E / GeV)",
-    "type": "the index in `types`; that of `none` if the training jets had no types",
-    "tracks": "tanh(d0), its error, tanh(dz), its error, in mm; 0 without a track",
     "features": "as the description computes them, unscaled",
     "inside_the_model": "it keeps the max_particles hardest, in any order, and scales the columns",
     "bad_jets": "an empty jet, or one with a value that is not finite, gives NaN",
@@ -43,34 +38,64 @@ _PREPROCESSING = {
 
 
 def write_onnx(family: Family, weights: Weights, path: paths.PathLike) -> None:
-    """Writes it only if ONNX Runtime gives what JAX does."""
+    """With the other models beside it, and only if ONNX Runtime gives what JAX does for each."""
     if sum(value.nbytes for value in weights.params.values()) > 2e9:
         raise InputError("An ONNX file holds at most 2 GB. Export this model as safetensors.")
-    tagger = Tagger(weights, family)
-    content = _model(family.network(weights.config["model"]), weights, tagger).SerializeToString()
-    if not (difference := _difference(content, tagger)) <= TOLERANCE:
-        raise InputError(
-            f"The ONNX model differs from the JAX model by {difference:.2g} in probability, over "
-            f"the {TOLERANCE:g} allowed, so it was not written. Check that the weights are finite, "
-            "and that a fork's jets do not see their padding or each other."
+    tagger, first = Tagger(weights, family), paths.as_path(path)
+    network, count = family.network(weights.config["model"]), len(tagger.features)
+    unused = {name for name, own in tagger.inputs.get("summary", {}).items() if not own["share"]}
+    cases = {
+        first.name: (onnx_inputs.nine_columns(count), probes.of_columns(tagger)),
+        RAW: (onnx_inputs.four_vectors(count, unused), probes.of_four_vectors(tagger, unused)),
+    }
+    files = {}
+    if all(name.startswith("pfcand_") for name in tagger.features):
+        cases[CMSSW] = onnx_inputs.cmssw(count, unused), probes.of_cmssw(tagger, unused)
+        about = tagger.class_names, tagger.features, tagger.max_particles
+        files[CMSSW_PREPROCESSING] = json.dumps(
+            onnx_inputs.cmssw_preprocessing(*about), indent=2
+        ).encode()
+    else:
+        terminal.say(
+            f"There is no {CMSSW}: CMSSW has only features whose names start with pfcand_."
         )
-    with paths.replacing(path) as scratch:
-        scratch.write_bytes(content)
-    terminal.say(f"ONNX Runtime agrees with JAX to {difference:.1g} in probability.")
+    largest = 0.0
+    for name, (interface, examples) in cases.items():
+        files[name] = _model(network, weights, tagger, interface).SerializeToString()
+        if not (difference := _difference(files[name], interface, examples, tagger)) <= TOLERANCE:
+            raise InputError(
+                f"The ONNX model differs from the JAX model by {difference:.2g} in probability, "
+                f"over the {TOLERANCE:g} allowed, so {name} was not written. Check that the "
+                "weights are finite, and that a fork's jets do not see their padding or each other."
+            )
+        largest = max(largest, difference)
+    for name, content in files.items():
+        if name == first.name or not (first.parent / name).exists():
+            with paths.replacing(first.parent / name) as scratch:
+                scratch.write_bytes(content)
+    terminal.say(f"ONNX Runtime agrees with JAX to {largest:.1g} in probability.")
 
 
-def _model(network: Network, weights: Weights, tagger: Tagger) -> Any:
+def _model(network: Network, weights: Weights, tagger: Tagger, interface: Interface) -> Any:
     graph, columns = Graph(), len(COLUMNS) + len(tagger.features)
     op, params = graph.op, {name: graph.constant(v, name) for name, v in weights.params.items()}
+    inputs = [
+        name if interface.slot_axis == 1 else op("Transpose", name, perm=[0, 2, 1])
+        for name in interface.inputs
+    ]
 
     # Runtimes fail on arrays without elements, so an empty slot is added, and a jet if none came.
-    given = op("Slice", op("Shape", "particles"), [0], [1])
+    given = op("Slice", op("Shape", inputs[0]), [0], [1])
     spare = op("Sub", [1], op("Min", given, [1]))
-    padded = op("Pad", "particles", op("Concat", [0, 0, 0], spare, [1, 0], axis=0))
+    inputs = [op("Pad", name, op("Concat", [0, 0, 0], spare, [1, 0], axis=0)) for name in inputs]
     for axis, symbol in enumerate(("jets", "slots")):
-        graph.sizes[symbol] = op("Slice", op("Shape", padded), [axis], [axis + 1])
+        graph.sizes[symbol] = op("Slice", op("Shape", inputs[0]), [axis], [axis + 1])
     jets, slots, kept = jax.export.symbolic_shape("jets, slots, kept")
-    like = jax.ShapeDtypeStruct((jets, slots, columns), np.float32)
+    like, *likes = (
+        jax.ShapeDtypeStruct((jets, slots, width), np.float32)
+        for width in (columns, *interface.inputs.values())
+    )
+    (padded,) = graph.call(interface.columns, inputs, likes)
     clean, sort_key, is_bad, longest = graph.call(_screened, [padded], [like])
 
     # Of equally hard particles TopK takes the first, as `Jets.hardest` does.
@@ -83,8 +108,9 @@ def _model(network: Network, weights: Weights, tagger: Tagger) -> Any:
         [params, clean, graph.cast(hardest, np.int32), is_bad],
         [network.shapes, like, *shapes],
     )
-    for name, result in zip(_OUTPUTS, results, strict=True):
-        op("Slice", result, [0], given, [0], name=name)
+    named = dict(zip(("logits", "probabilities"), results, strict=True))
+    for name, kind in interface.outputs.items():
+        op("Slice", named[kind], [0], given, [0], name=name)
 
     def tensor(name: str, *shape: Any) -> Any:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["jets", *shape])
@@ -94,8 +120,11 @@ def _model(network: Network, weights: Weights, tagger: Tagger) -> Any:
         helper.make_graph(
             graph.nodes,
             type(tagger.model).__name__,
-            [tensor("particles", "slots", columns)],
-            [tensor(name, len(tagger.class_names)) for name in _OUTPUTS],
+            [
+                tensor(name, *("slots", width)[:: 1 if interface.slot_axis == 1 else -1])
+                for name, width in interface.inputs.items()
+            ],
+            [tensor(name, len(tagger.class_names)) for name in interface.outputs],
             [constant for constant in graph.constants if constant.name in used],
         ),
         opset_imports=[helper.make_opsetid("", OPSET)],
@@ -104,7 +133,7 @@ def _model(network: Network, weights: Weights, tagger: Tagger) -> Any:
         producer_version=foretrain.__version__,
     )
     about = {"format_version": 1, **weights.config}
-    about["preprocessing"] = _PREPROCESSING | weights.config["inputs"]
+    about["preprocessing"] = {**interface.notes, **_PREPROCESSING, **weights.config["inputs"]}
     helper.set_model_props(model, {key: json.dumps(value) for key, value in about.items()})
     onnx.checker.check_model(model)
     return model
@@ -133,38 +162,23 @@ def _tagged(
     return tuple(jnp.where(is_bad[:, None], jnp.nan, x) for x in (logits, jax.nn.softmax(logits)))
 
 
-def _difference(content: bytes, tagger: Tagger) -> float:
+def _difference(
+    content: bytes, interface: Interface, examples: probes.Probes, tagger: Tagger
+) -> float:
     """The largest in probability. It is infinite if one gives NaN for a jet and the other not."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # Its own choice ignores the cores that a job was given.
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     largest = 0.0
-    for particles in _probes(tagger):
-        logits, probabilities = session.run(_OUTPUTS, {"particles": particles})
+    for inputs, jets in examples:
+        results = session.run(None, dict(zip(interface.inputs, inputs, strict=True)))
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of the empty jets.
-            expected = tagger.probabilities(particles)
-        is_empty = ~particles[..., LOG_PT].any(axis=1)
-        for found in (probabilities, softmax(logits)):
+            expected = tagger.probabilities(jets)
+        is_empty = jets.counts == 0
+        for kind, result in zip(interface.outputs.values(), results, strict=True):
+            found = softmax(result) if kind == "logits" else result
             if found.shape != expected.shape or not np.isnan(found[is_empty]).all():
                 return np.inf
             largest = np.abs(found - expected)[~is_empty].max(initial=largest)
     return float(largest)
-
-
-def _probes(tagger: Tagger) -> Iterator[np.ndarray]:
-    """Made-up jets in random order: empty to overlong, with and without types and tracks."""
-    random, model, jets = np.random.default_rng(0), tagger.architecture, 24
-    shape = (jets, tagger.max_particles + 20)
-    particles = random.normal(0, 0.15, (*shape, len(COLUMNS) + len(tagger.features)))
-    particles[..., LOG_PT] = random.normal(1.2, 1.4, shape)
-    particles[..., LOG_ENERGY] = particles[..., LOG_PT] + random.exponential(0.3, (jets, 1))
-    particles[..., TYPE] = random.integers(len(TYPES), size=shape)
-    particles[..., D0 : len(COLUMNS)] *= random.integers(2, size=(*shape, 1))
-    particles[::2, :, TYPE], particles[::3, :, D0 : len(COLUMNS)] = NO_TYPE, 0
-    further = particles[..., len(COLUMNS) :]
-    further[:] = np.array(model.feature_shift) + further * np.array(model.feature_scale) / 0.15
-    counts = np.append([0, 1], np.linspace(2, shape[1], jets - 2).round())
-    particles[random.permuted(np.arange(shape[1]) >= counts[:, None], axis=1), LOG_PT] = 0
-    particles = particles.astype(np.float32)
-    yield from (particles, particles[-1:], particles[:0], particles[:2, :0])

@@ -1,6 +1,7 @@
 """The community's jet files, each read as the nine OmniLearned columns."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from foretrain.io import InputError
 from particlevit_jax.jets import sample
 from particlevit_jax.jets.kinematics import FLAGS, FOUR_VECTOR, TRACK, select_particles, to_jets
-from particlevit_jax.jets.table import BAD_LABEL, COLUMNS, Jets
+from particlevit_jax.jets.table import BAD_LABEL, COLUMNS, ORIGINS, Jets
 
 SUFFIXES = (".h5", ".hdf5", ".npz", ".root", ".parquet")
 SCAN_JETS = 4096
@@ -38,7 +39,9 @@ class JetFile:
     features: tuple[str, ...] = ()
     kept: tuple[tuple[str, str], ...] = ()  # Each column's name and dtype.
     weighted = False
-    left_out: Mapping[str, int] = {}  # Jets that fail the `cut`, and others in `no_class`.
+    left_out: Mapping[str, int] = {}  # Jets that fail the `cut`, are in `no_class`, or are `empty`.
+    caveats: tuple[str, ...] = ()
+    shares_events = False  # Whether an entry can have several jets.
 
     def read(self, start: int, stop: int) -> Jets:
         return Jets.join(list(self.scan())).take(np.arange(start, stop))
@@ -47,6 +50,15 @@ class JetFile:
         """Every jet, in order, a bounded number at a time."""
         for start in range(0, self.jets, SCAN_JETS):
             yield self.read(start, min(start + SCAN_JETS, self.jets))
+
+    def scan_with_origins(self) -> Iterator[Jets]:
+        start = 0
+        for jets in self.scan():
+            entries = start + np.arange(len(jets))
+            yield dataclasses.replace(
+                jets, kept=dict(zip(ORIGINS, (entries, 0 * entries), strict=True))
+            )
+            start += len(jets)
 
     def places(self, rows: Sequence[int]) -> list[str]:
         """Where a user finds these of its jets."""

@@ -13,21 +13,23 @@ import platformdirs
 
 from foretrain.io import InputError, locks, paths, terminal
 from particlevit_jax.jets.files import Files, Source
-from particlevit_jax.jets.formats import JetFile, open_file
+from particlevit_jax.jets.formats import JetFile, open_file, reading
 from particlevit_jax.jets.ntuple.description import Described, Description, MissingBranchError
 from particlevit_jax.jets.table import Jets
 
-FORMAT_VERSION = 3  # Of the cache, which is made anew.
+FORMAT_VERSION = 4  # Of the cache, which is made anew.
 _LARGEST_GRANULE = 256
+_SAMPLES, _SAMPLE_BYTES = 16, 2**16
 _LARGEST_UNDATED_FILE = 64 * 2**20
 _FACTS: tuple[str, ...] = ("format", "jets", "labelling", "class_names", "granule")
-_FACTS += ("features", "kept", "weighted", "left_out")
+_FACTS += ("features", "kept", "weighted", "left_out", "caveats", "shares_events")
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
     path: Path
-    stamp: str  # Size and time of change, which a cached entry is good for.
+    stamp: str  # Size and time of change.
+    sample: str  # A hash of some of its content. A cached entry is good for this and the stamp.
     signature: str  # Of its content.
     format: str
     jets: int
@@ -38,6 +40,8 @@ class Entry:
     kept: tuple[tuple[str, str], ...]
     weighted: bool
     left_out: Mapping[str, int] = dataclasses.field(compare=False)
+    caveats: tuple[str, ...]
+    shares_events: bool
     description: Description | None
 
     @property
@@ -51,20 +55,25 @@ class Entry:
 
     @functools.cached_property
     def copy(self) -> Path:
-        return _cached(self.source, self.stamp, ".jets")
+        return _cached(self.source, self.stamp + self.sample, ".jets")
 
     @property
     def is_prepared(self) -> bool:
         return not self.jets or os.path.exists(self.copy)  # noqa: PTH110  It must not raise.
 
-    def scan(self) -> Iterator[tuple[int, Jets]]:
+    def scan(self, origins: bool = False) -> Iterator[tuple[int, Jets]]:
         """Every jet, a bounded number at a time, each part with the row that it starts at."""
         self.check_unchanged()
         start = 0
         with opened(self.source) as file:
-            for jets in file.scan():
+            for jets in file.scan_with_origins() if origins else file.scan():
                 yield start, jets
                 start += len(jets)
+        if start != self.jets:
+            raise InputError(
+                f"{self.path} had {self.jets:,} jets, and now has {start:,}, though its size and "
+                "date are the same. Give it a new date, as `touch` does, and run this again."
+            )
 
     def describe_faults(self, faults: Mapping[int, str]) -> list[str]:
         """A sentence for each bad row, with the place where a user finds it."""
@@ -127,8 +136,8 @@ def entries_for(files: Sequence[Source]) -> list[Entry]:
 
 def entry_for(source: Source) -> Entry:
     path, description = Path(source), getattr(source, "description", None)
-    stamp = _stamp(path)
-    record = _cached(source, stamp, ".json")
+    stamp, sample = _stamp(path), _sample(path)
+    record = _cached(source, stamp + sample, ".json")
     try:
         facts = paths.read_json(record)
     except InputError:  # Not cached yet.
@@ -140,9 +149,9 @@ def entry_for(source: Source) -> Entry:
         facts["signature"] = own + _signature(path)
         with contextlib.suppress(InputError):  # A read-only home costs time, and nothing else.
             paths.write_json(record, facts)
-    facts = facts | {key: tuple(facts[key]) for key in ("class_names", "features")}
+    facts = facts | {key: tuple(facts[key]) for key in ("class_names", "features", "caveats")}
     facts["kept"] = tuple(map(tuple, facts["kept"]))
-    return Entry(path, stamp, description=description, **facts)
+    return Entry(path, stamp, sample, description=description, **facts)
 
 
 def _cached(source: Source, stamp: str, suffix: str) -> Path:
@@ -158,6 +167,17 @@ def _stamp(path: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Restore the file.") from error
     return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def _sample(path: Path) -> str:
+    """Of a megabyte spread over the file, since a copy or an edit can keep its size and date."""
+    digest = hashlib.sha256()
+    with reading(path), path.open("rb") as file:
+        last = max(path.stat().st_size - _SAMPLE_BYTES, 0)
+        for start in sorted({last * k // (_SAMPLES - 1) for k in range(_SAMPLES)}):
+            file.seek(start)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def _signature(path: Path) -> str:

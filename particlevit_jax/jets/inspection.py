@@ -67,7 +67,7 @@ class _Tally:
         self.types = np.zeros(len(TYPES), np.int64)
         self.labels: collections.Counter[tuple[int, str]] = collections.Counter()
         self.problems: list[str] = []
-        self.bad_jets = 0
+        self.bad_jets = self.empty_jets = 0
         self.left_out = collections.Counter({"cut": 0, "no_class": 0})
         self.weights: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
         self.implausible: dict[str, str] = {}  # By their first words, so that each is said once.
@@ -80,15 +80,20 @@ class _Tally:
         for start, jets in entry.scan():
             labelled = not entry.description and (jets.labels != NO_LABEL).any()
             faults = find_faults(jets, self.classes if labelled else None, weights=True)
+            good = mask_bad_jets(jets, faults)
+            if entry.description and entry.description.is_linked:
+                faults = {row: why for row, why in faults.items() if jets.counts[row]}
+                self.empty_jets += int((jets.counts == 0).sum())
             for row, reason in list(faults.items())[: _NAMED_ROWS_PER_FILE - len(named)]:
                 named[start + row] = reason
             for warning in () if start else plausibility_warnings(jets):
                 self.implausible.setdefault(warning[:20], f"{entry.path}: {warning}")
-            self._add_jets(mask_bad_jets(jets, faults), entry.class_names)
+            self._add_jets(good, entry.class_names)
             bad += len(faults)
         self.problems += [f"{problem}." for problem in entry.describe_faults(named)]
         self.bad_jets += bad
         self.left_out.update(entry.left_out)
+        self.implausible |= {caveat: caveat for caveat in entry.caveats}
         return {"format": entry.format, "jets": entry.jets, "bad_jets": bad}
 
     def _add_jets(self, jets: Jets, names: tuple[str, ...]) -> None:
@@ -124,6 +129,11 @@ class _Tally:
             found.append("No jet passes `select`. Check it: it is in the files' own units.")
         elif empty := [name for (_, name), count in self.labels.items() if not count]:
             found.append(f"No jet is in the class {listing(empty)}.")
+        if self.empty_jets:
+            found.append(
+                f"{self.empty_jets:,} jets have no particles in the files. They get rows of NaN, "
+                "and are not trained on."
+            )
         if no_class:
             found.append(f"{no_class:,} jets are in no class. They are scored, but not trained on.")
         return found
@@ -150,6 +160,7 @@ def inspect(source: paths.PathLike, *, classes: int = 210) -> dict[str, Any]:
     return {
         "jets": sum(file["jets"] for file in files),
         "bad_jets": tally.bad_jets,
+        "empty_jets": tally.empty_jets,
         "cut_jets": tally.left_out["cut"],
         "jets_in_no_class": tally.left_out["no_class"],
         "files": files,

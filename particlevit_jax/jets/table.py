@@ -20,6 +20,7 @@ TYPES = (
 NO_TYPE = TYPES.index("none")  # Padding, and particles of a set that records no types.
 NO_LABEL, BAD_LABEL = -1, -2
 MAX_PARTICLES = 150
+ORIGINS = ("<entry>", "<jet>")  # Kept columns that say where in its file a jet is, if asked for.
 _MANY_JETS = 512
 
 

@@ -80,9 +80,9 @@ def size_up(
 
 
 def assumptions(accelerator: str, devices: int) -> str:
-    chip = find_accelerator(accelerator)[1]
+    name, chip = find_accelerator(accelerator)
     speed = f"an assumed {USUAL_UTILISATION:.0%} utilisation"
-    if chip.gpu and absent.can_compile_for(chip):
+    if chip.gpu and absent.can_compile_for(chip) and absent.absent_devices(name, chip, devices):
         speed = "the utilisation that is estimated from its size's compiled kernels"
     return (
         f"Each run has {devices} x {accelerator}, at {speed} or as fast as it can be fed. A run "

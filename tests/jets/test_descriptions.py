@@ -1,6 +1,7 @@
 """A user's own files, read through a description, against `from_four_vectors` on the same jets."""
 
 import json
+import os
 import tomllib
 
 import awkward
@@ -163,6 +164,12 @@ def test_several_jets_in_an_event(described, branches, layout):
         ("not isnan(c_eta[-6])", lambda b: awkward.num(b["c_pt"]) > 5),
         ("max(c_pt) > sum(c_pt) / 2", lambda b: [max(j) > sum(j) / 2 for j in b["c_pt"].tolist()]),
         ("where(truth == 0, w, 0) > 2 ** -1", lambda b: (b["truth"] == 0) & (b["w"] > 0.5)),
+        ("(truth & ~1) != 0", lambda b: b["truth"] == 2),
+        ("~(truth & 1) and !!(w > 1)", lambda b: (b["truth"] != 1) & (b["w"] > 1)),
+        ("w > 1 # a\\n && sample != '#' && truth", lambda b: (b["w"] > 1) & (b["truth"] > 0)),
+        ("(" * 30 + "truth" + " in (1, 3, 4))" * 30, lambda b: b["truth"] == 1),
+        ("(0 < " * 30 + "truth" + " < 2)" * 30, lambda b: b["truth"] == 1),
+        ("len(c_pt[c_q > 0]) > 1", lambda b: awkward.sum(b["c_q"] > 0, axis=1) > 1),
         ("sample == 'a && b' and file('a.p*')", lambda b: b["truth"] == 1),
     ],
 )  # fmt: skip
@@ -182,6 +189,7 @@ def test_expressions(described, branches, text, answer):
         ('select = "[w for w in c_pt]"\n' + POLAR, "may hold only"),
         ('select = "w = 1"\n' + POLAR, "is not an expression"),
         ('select = "w > 1 & truth"\n' + POLAR, "is ambiguous"),
+        ('select = "~truth and w > 1"\n' + POLAR, "flips a number's bits"),
         ('select = "w ^ 2 > 1"\n' + POLAR, r"Write \*\*"),
         ('select = "abs(w, w) > 1"\n' + POLAR, "takes 1 argument"),
         ('select = "w"\n' + POLAR, "not true or false"),
@@ -299,3 +307,107 @@ def test_a_changed_description_is_read_anew_and_a_comment_is_no_change(described
         signatures.append(open_splits(path).files["a.parquet"].signature)
     assert signatures[0] == signatures[1] != signatures[2]
     assert len(read_jets(path)) == (branches["w"] <= 1).sum()
+
+
+def test_a_comment_in_a_list_of_cuts_ends_with_its_cut(described, branches):
+    jets = read_jets(described('select = ["w > 1  # heavy", "truth == 1"]\n' + POLAR))
+    assert len(jets) == ((branches["w"] > 1) & (branches["truth"] == 1)).sum()
+
+
+@pytest.fixture(scope="module")
+def linked(branches):
+    """Events with one list of particles, backwards, and every way to say which are a jet's."""
+    per_event = np.tile([2, 0, 1, 3], len(branches["truth"]) // 6)
+    events = {name: awkward.unflatten(values, per_event) for name, values in branches.items()}
+    counts = awkward.num(events["c_pt"], axis=2)
+    events |= {n: awkward.flatten(v, 2)[:, ::-1] for n, v in events.items() if n.startswith("c_")}
+    order = awkward.local_index(events["c_pt"])[:, ::-1]
+    nested = awkward.unflatten(
+        awkward.unflatten(awkward.ravel(order), awkward.ravel(counts)), per_event
+    )
+    ends = awkward.Array([np.cumsum(own, dtype=int).tolist() for own in counts.tolist()])
+    events |= {"order": order, "nested": nested, "counts": counts, "ends": ends}
+    events |= {"uid": 7 * order + 1, "refs": 7 * (awkward.num(order) - 1 - nested) + 1}
+    for kind, own in (("a", events["c_q"] != 0), ("b", events["c_q"] == 0)):
+        events |= {
+            f"{kind}_{key}": events[f"c_{key}"][own] for key in ("pt", "eta", "phi", "e", "q")
+        }
+        events[f"{kind}_uid"] = events["uid"][own]
+    return events
+
+
+JOINED = "[particles]\n" + "".join(
+    f'{key} = ["a_{field}", "b_{field}"]\n'
+    for key, field in (("pt", "pt"), ("eta", "eta"), ("phi", "phi"), ("energy", "e"))
+)
+
+
+@pytest.mark.parametrize(
+    "particles",
+    [
+        POLAR + 'charge = "c_q"\nmembers = "nested"',
+        POLAR + 'charge = "c_q"\nmembers = "order[range(ends - counts, ends)]"',
+        POLAR + 'charge = "c_q"\nmembers = "order[consecutive(counts)]"',
+        POLAR + 'charge = "c_q"\nmembers = "find(uid, refs)"',
+        JOINED + 'charge = ["a_q", 0]\nmembers = "find(join(a_uid, b_uid), refs)"',
+    ],
+)
+def test_every_way_to_name_members_gives_the_same_jets(described, branches, linked, particles):
+    jets = read_jets(described(f'jets = "jet_pt"\nkeep = ["jet_pt"]\n{particles}', linked))
+    assert_same(jets, expected(branches, charge="c_q"))
+    np.testing.assert_array_equal(jets.kept["jet_pt"], branches["jet_pt"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (JOINED + 'members = "find(a_uid, refs)"', "names a particle that entry 0 lacks"),
+        (POLAR + 'members = "nested + 1"', "names a particle that entry 0 lacks"),
+        ('jets = "c_pt"\n' + POLAR + 'members = "nested"', "has other jets"),
+        ('jets = "jet_pt"\n' + POLAR, "Say which particles"),
+        (JOINED + 'charge = ["a_q"]', "Give one for each"),
+        (POLAR + 'members = "range(0 * ends, 10**9 * ends)"', "longer than"),
+    ],
+)
+def test_links_that_lead_nowhere_are_refused(described, linked, text, message):
+    with pytest.raises(InputError, match=message):
+        read_jets(described(text, linked))
+
+
+def test_a_jet_is_matched_to_the_nearest_allowed_particle_across_the_seam_in_phi(described):
+    table = {key: [[[1.0], [1.0], [1.0]], []] for key in ("c_pt", "c_eta", "c_phi", "c_e")}
+    table |= {"eta": [[0.0, 0.0, 2.0], []], "phi": [[3.1, 0.0, 0.0], []]}
+    table |= {"g_eta": [[0, 0, 0.1, 0.3], [0]], "g_phi": [[3.1, -3.1, 0, 0], [0]]}
+    table["g_id"] = [[21, -6, 6, -6], [6]]
+    match = "g_id[nearest(eta, phi, g_eta, g_phi, 0.4, abs(g_id) == 6)]"
+    jets = read_jets(described(f'keep = {{ id = "1.0 * {match}" }}\n{POLAR}', table))
+    np.testing.assert_array_equal(jets.kept["id"], [-6, 6, np.nan])
+
+
+def test_links_without_a_list_of_jets_are_warned_of(described):
+    table = {key: [[1.0, 2.0]] for key in ("c_pt", "c_eta", "c_phi", "c_e")} | {"of": [[0, 0]]}
+    path = described(POLAR + 'jet = "of"', table | {"n": [3]}, "GeV")
+    assert "does not list the jets" in particlevit_jax.inspect(path)["warnings"][-1]
+    path.write_text('jets = "n"\n' + path.read_text())
+    assert read_jets(path).counts.tolist() == [2, 0, 0]
+
+
+def test_an_edit_that_keeps_size_and_date_is_seen(tmp_path, branches):
+    (path := tmp_path / "a.toml").write_text(f'files = "a.h5"\nselect = "w > 1"\n{POLAR}{CLASSES}')
+    sizes = []
+    for weights in (branches["w"], branches["w"] + 1):
+        write(tmp_path / "a.h5", branches | {"w": weights}, "zeros")
+        os.utime(tmp_path / "a.h5", (1e9, 1e9))
+        sizes.append(open_splits(path).files["a.h5"].jets)
+    assert sizes[0] < sizes[1] == (branches["truth"] < 2).sum()
+
+
+@pytest.mark.parametrize("folds", [0, 3])
+def test_no_event_is_on_two_sides_of_a_split(described, linked, folds):
+    data = linked | {"number": 2 * np.arange(len(linked["w"]))}
+    path = described(f'event = "number"\n{POLAR}members = "nested"\n{CLASSES}', data)
+    splits = open_splits(path, hold_out=0.2, folds=folds, fold=folds // 2)
+    train, val, test = (set(jets.kept["event"].tolist()) for jets in splits.sets.values())
+    assert not (train & val or train & test or val & test) and 10 < len(val) < 35
+    assert sum(map(len, splits.sets.values())) == (read_jets(path).labels >= 0).sum()
+    assert not folds or ({n % 3 for n in test}, {n % 3 for n in train | val}) == ({1}, {0, 2})

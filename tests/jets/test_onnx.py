@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import awkward
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from onnx import TensorProto, helper
 
 from foretrain.io import InputError
 from foretrain.io.weights import save_weights
-from particlevit_jax import Tagger
+from particlevit_jax import Tagger, from_four_vectors
 from particlevit_jax.export import onnx_graph
 
 pytestmark = pytest.mark.xdist_group("onnx")
@@ -30,11 +31,59 @@ def short(random_weights, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def session(short, foretrain, tmp_path_factory):
+def exported(short, foretrain, tmp_path_factory):
     out = tmp_path_factory.mktemp("onnx")
     result = foretrain("export", short[1], "--out", out, "--format", "onnx")
     assert result.status == 0, result.err
-    return session_of(out / "model.onnx")
+    return out
+
+
+@pytest.fixture(scope="module")
+def session(exported):
+    return session_of(exported / "model.onnx")
+
+
+@pytest.fixture(scope="module")
+def measured(branches):
+    """Padded, in GeV and mm."""
+    names = {"px": "px", "py": "py", "pz": "pz", "energy": "e", "pdg_id": "id", "charge": "q"}
+    names |= {"d0": "d0", "d0_error": "err", "dz": "eta", "dz_error": "err"}
+    padded = (
+        awkward.fill_none(awkward.pad_none(branches[f"c_{n}"], 12), 0) for n in names.values()
+    )
+    scales = [1e-3] * 4 + [1] * 6
+    return {
+        k: (s * np.array(v)).astype(np.float32)
+        for k, v, s in zip(names, padded, scales, strict=True)
+    }
+
+
+def test_the_graph_of_four_vectors_scores_as_the_tagger_does(exported, short, measured):
+    groups = np.split(np.stack(list(measured.values()), axis=-1), [4, 6], axis=-1)
+    inputs = dict(zip(("four_vectors", "ids", "tracks"), groups, strict=True))
+    (found,) = session_of(exported / "four_vectors.onnx").run(["probabilities"], inputs)
+    np.testing.assert_allclose(
+        found, short[0].probabilities(from_four_vectors(**measured)), atol=5e-5
+    )
+
+
+def test_cmssw_s_graph_takes_the_variables_that_its_preprocessing_lists(exported):
+    listed = json.loads((exported / "preprocess.json").read_text())
+    session, (name,) = session_of(exported / "cmssw.onnx"), listed["input_names"]
+    shape = (1, len(listed[name]["var_names"]), listed[name]["var_length"])
+    (found,) = session.run(None, {name: np.ones(shape, np.float32)})
+    assert found.shape == (1, len(listed["output_names"])) and found.sum() == pytest.approx(1)
+
+
+@pytest.mark.slow
+def test_the_preprocessing_file_is_the_one_that_weaver_writes(exported, tmp_path):
+    weaver = pytest.importorskip("weaver.utils.data.config")
+    ours = json.loads((exported / "preprocess.json").read_text())
+    group = {"length": 7, "vars": [[name, None] for name in ours["pf_features"]["var_names"]]}
+    labels = {"type": "simple", "value": list("abcde")}
+    config = weaver.DataConfig(False, inputs={"pf_features": group}, labels=labels)
+    config.export_json(tmp_path / "theirs.json")
+    assert ours == json.loads((tmp_path / "theirs.json").read_text())
 
 
 @pytest.mark.filterwarnings("ignore:.*bad jet")

@@ -37,7 +37,7 @@ def test_no_mesh_of_eight_h100s_gathers_a_whole_batch(dry_run, network, mesh):
     assert ("__cudnn$fmha" in hlo) == (network != SCORES)
     assert ("all-gather" in hlo) >= (mesh == "fsdp=8")
     # A batch's arrays have hundreds of rows on each device, and only weights may be gathered.
-    rows = int(re.search(r"ENTRY .*?batches\w*[^\[]*\[\d+,(\d+)", hlo)[1])
+    rows = int(re.search(r'= \w+\[\d+,(\d+).* parameter.*op_name="batches', hlo)[1])
     whole = rows * 8 // found["mesh"]["tensor"]
     for shapes in re.findall(r"= (.*?) all-gather(?:-start)?\(", hlo):
         for axes in re.findall(r"\[([\d,]+)\]", shapes):

@@ -49,11 +49,11 @@ def absent_devices(name: str, chip: Accelerator, count: int) -> list[Any]:
         )
         each = math.gcd(count, 8)
         layout = f"1x{count // each}x{each}"
-        return list(
-            topologies.get_topology_desc(
-                platform="cuda", target_config=target, topology=layout
-            ).devices
-        )
+        # With no driver, the plugin loads only where JAX is held to the CPU.
+        with contextlib.suppress(NotImplementedError):
+            found = topologies.get_topology_desc("", "cuda", target_config=target, topology=layout)
+            return list(found.devices)
+        return []
 
     # Without these, libtpu asks the cloud's metadata server what machine it is on.
     os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")

@@ -37,7 +37,12 @@ class Corpus:
         entries = tuple(map(index.entry_for, files.values()))
         sizes = np.array([entry.jets for entry in entries])
         if not sizes.any():
-            if description := entries[0].description:
+            if (description := entries[0].description) and description.share:
+                raise InputError(
+                    f"{description.path}: no jet is left for the split {description.share.split}. "
+                    "Give more events, and check `event`, `select` and the classes."
+                )
+            if description:
                 raise InputError(
                     f"{description.path}: no jet of {listing(files)} passes `select` and is in a "
                     "class. Check those, and that they are in the files' own units."

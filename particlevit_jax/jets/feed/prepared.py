@@ -1,8 +1,8 @@
 """A jet file's prepared copy in the cache: decoded, without padding, and mapped into memory.
 
 It holds every particle as float32 columns, then a record for each jet. It is named for its source's
-path, size, time of change and description, so a changed source is prepared anew. It is written
-whole or not at all, and a file at a time, so that preparing a corpus resumes.
+path, size, date, description and a sample of its content, so a changed source is prepared anew. It
+is written whole or not at all, and a file at a time, so that preparing a corpus resumes.
 """
 
 import concurrent.futures

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from foretrain.io import InputError, paths
 from particlevit_jax.jets.feed.corpus import Corpus, Groups
 from particlevit_jax.jets.feed.stream import WINDOW_JETS
-from particlevit_jax.jets.files import SPLITS, find_files
+from particlevit_jax.jets.files import SPLITS, Files, find_files
 from particlevit_jax.jets.index import Entry, entries_for
+from particlevit_jax.jets.ntuple.description import Described, Share
 from particlevit_jax.jets.table import Jets
 
 _SURVEYED_BLOCKS = 256
@@ -47,17 +49,42 @@ def open_splits(
     labels: Groups = (),
     hold_out: float = 0.0,
     window: int = WINDOW_JETS,
+    folds: int = 0,
+    fold: int = 0,
     **options: Any,
 ) -> Splits:
     """Where the files have no validation or test split, `hold_out` of the jets become it.
 
-    That choice does not depend on any run's seed, so all runs are judged on the same jets.
+    That choice does not depend on any run's seed, so all runs are judged on the same jets. A
+    description with an `event` is split by events, and with `folds` its test jets are one `fold`.
     `options` are the other fields of `Corpus`.
     """
     found = find_files(source, datasets)
+    found = _by_event(found, hold_out, folds, fold)
     keys = [(split, name) for split in found for name in found[split]]
     entries = entries_for([found[split][name] for split, name in keys])
     return _open(tuple(zip(keys, entries, strict=True)), labels, hold_out, window, **options)
+
+
+def _by_event(found: dict[str, Files], fraction: float, folds: int, fold: int) -> dict[str, Files]:
+    """The training files again for each split that is missing, each time with other events."""
+    first = next(iter(found["train"].values()))
+    if not (isinstance(first, Described) and first.description.event):
+        if folds:
+            raise InputError(
+                'Folds go by event number. Give a description with a line like event = "event".'
+            )
+        return found
+    if folds and (len(found) > 1 or not fraction):
+        raise InputError("Folds need files of one split, and a config.data.hold_out above 0.")
+    missing = tuple(split for split in SPLITS if split not in found) * bool(fraction)
+
+    def files(split: str) -> Files:
+        share = Share(split, ("val",) if folds else missing, fraction, folds, fold)
+        own = dataclasses.replace(first.description, share=share)
+        return {f"{n} ({split})": Described(Path(f), own) for n, f in found["train"].items()}
+
+    return found | {split: files(split) for split in ("train", *missing) if missing}
 
 
 @functools.lru_cache(maxsize=2)  # A study's runs follow each other on the same jets.

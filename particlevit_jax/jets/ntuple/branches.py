@@ -1,5 +1,6 @@
 """The branches of a ROOT, Parquet, HDF5 or NumPy file, by name, a few entries at a time."""
 
+import collections
 import contextlib
 import functools
 import operator
@@ -18,6 +19,8 @@ from particlevit_jax.jets import formats
 
 Arrays = dict[str, Any]  # Awkward arrays, by the name that was asked for.
 _STEP_BYTES = 2**25
+# Links that are stored whole, by the name of their class: ATLAS's, and those of Delphes.
+_LINK_FIELDS = {"ElementLink<": ("m_persKey", "m_persIndex"), "TRefArray": ("refs",)}
 
 
 def fill_missing(array: Any) -> Any:
@@ -101,7 +104,20 @@ class _Tree(Ntuple):
     def __init__(self, tree: Any) -> None:
         self._tree = tree
         leaves = {path: branch for path, branch in tree.iteritems() if not branch.branches}
-        self.names = {branch.name: branch for branch in leaves.values()} | leaves
+        names = {branch.name: branch for branch in leaves.values()}
+        self._links = {
+            f"{name}.{field}": field
+            for name, branch in names.items()
+            if branch.classname == "TBranchElement"
+            for kind, fields in _LINK_FIELDS.items()
+            if kind in _type_name(branch)
+            for field in fields
+            if f"{name}.{field}" not in names
+        }
+        self.names = names | leaves | {n: names[n.rpartition(".")[0]] for n in self._links}
+
+    def _values(self, name: str, array: Any) -> Any:
+        return fill_missing(array[self._links[name]] if name in self._links else array)
 
     def entries(self, names: Collection[str]) -> int:
         return self._tree.num_entries
@@ -115,15 +131,28 @@ class _Tree(Ntuple):
         for arrays in self._tree.iterate(
             filter_branch=lambda branch: id(branch) in chosen, step_size=int(step), how=tuple
         ):
-            yield {name: fill_missing(arrays[order.index(id(self.names[name]))]) for name in names}
+            yield {n: self._values(n, arrays[order.index(id(self.names[n]))]) for n in names}
 
     def _read(self, names: Collection[str], start: int, stop: int) -> Arrays:
         span = {"entry_start": start, "entry_stop": stop}
-        return {name: fill_missing(self.names[name].array(**span)) for name in names}
+        return {name: self._values(name, self.names[name].array(**span)) for name in names}
+
+
+def _type_name(branch: Any) -> str:
+    """As the file states it. uproot's own `typename` fails for classes that it cannot read."""
+    return f"{getattr(branch.streamer, 'typename', '')} {branch.member('fClassName')}"
 
 
 class _RNTuple(Ntuple):
     def __init__(self, ntuple: Any) -> None:
+        # uproot looks for each field's children among all the fields, which takes seconds.
+        children = collections.defaultdict(list)
+        for number, record in enumerate(ntuple.field_records):
+            if record.parent_field_id != number:
+                children[record.parent_field_id].append(ntuple.all_fields[number])
+        for number, field in reversed(list(enumerate(ntuple.all_fields))):
+            own = children[number]
+            field._fields = [f for one in own for f in (one.fields if one.is_anonymous else [one])]
         self._ntuple, keys = ntuple, ntuple.keys()
         parents = {key.rpartition(".")[0] for key in keys}
         self.names = {key: key.split(".") for key in keys if key not in parents}

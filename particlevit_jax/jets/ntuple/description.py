@@ -7,7 +7,9 @@ import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from foretrain.io import InputError
 from foretrain.io.errors import listing, suggest
@@ -19,18 +21,54 @@ FORMAT_VERSION = 1
 PER_GEV = {"GeV": 1.0, "MeV": 1e3, "keV": 1e6, "TeV": 1e-3}
 PER_MM = {"mm": 1.0, "cm": 0.1, "um": 1e3, "m": 1e-3}
 _IDENTITY = ("pdg_id", "charge", *FLAGS)
-_PARTICLE_KEYS = (*POLAR, *CARTESIAN, "energy", "mass", *_IDENTITY, *TRACK, "select", "jet")
+_PARTICLE_KEYS = (
+    *POLAR,
+    *CARTESIAN,
+    "energy",
+    "mass",
+    *_IDENTITY,
+    *TRACK,
+    "select",
+    "jet",
+    "members",
+)
 _SETTINGS = ("format_version", "files", "tree", "unit", "length_unit", "select", "weight", "keep")
+_LATER_SETTINGS = ("jets", "event")  # A table may have these as names of its own.
 _TABLES = ("particles", "features", "classes")
 # What a file of scores holds besides the kept columns.
 _TAKEN = ("probabilities", "embeddings", "format_version", "class_names", "files", "jets_per_file")
 _MOST_CHARACTERS = 2**20
+EVENT = "event"  # The kept column that has the event's number.
 
 Named = tuple[tuple[str, str], ...]  # A name and an expression each, in the file's order.
 
 
 class MissingBranchError(InputError):
     """An expression names something that a file lacks."""
+
+
+class Share(NamedTuple):
+    """The events of one split.
+
+    With `folds`, an event is for testing if its number modulo that is `fold`. Of the other events,
+    a fraction goes to each of the splits `held_out`, by a hash, since numbers follow patterns.
+    """
+
+    split: str
+    held_out: tuple[str, ...]
+    fraction: float
+    folds: int = 0
+    fold: int = 0
+
+    def holds(self, events: np.ndarray) -> np.ndarray:
+        mixed = events.astype(np.uint64)
+        for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):  # SplitMix64's.
+            mixed = (mixed ^ (mixed >> 29)) * np.uint64(multiplier)
+        slots = np.minimum(mixed / 2.0**64 / self.fraction, len(self.held_out)).astype(int)
+        splits = np.array([*self.held_out, "train"], "U5")[slots]
+        if self.folds:
+            splits[events % self.folds == self.fold] = "test"
+        return splits == self.split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +85,23 @@ class Description:
     features: Named
     classes: Named
     only_classed: bool = False  # Training leaves out the jets in no class, and scoring does not.
+    jets: str = ""
+    event: str = ""
+    share: Share | None = None
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether its jets are listed apart from their particles, so that some may have none."""
+        return bool(self.jets) or "members" in dict(self.particles)
 
     @functools.cached_property
     def digest(self) -> str:
         """Of all that decides which jets a file gives. Comments and spacing do not."""
         settings = dataclasses.asdict(self) | {"particles": sorted(self.particles)}
         del settings["path"], settings["files"]
+        for key in (*_LATER_SETTINGS, "share"):  # Runs that began without them still resume.
+            if not settings[key]:
+                del settings[key]
         return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
 
     def for_training(self) -> "Description":
@@ -88,7 +137,7 @@ def read_description(path: Path) -> Description:
             f'{path} is not valid TOML: {error}. Text needs straight quotes, as in unit = "MeV".'
         ) from None
     try:
-        return _description(path, _known(document, (*_SETTINGS, *_TABLES), ""))
+        return _description(path, _known(document, (*_SETTINGS, *_LATER_SETTINGS, *_TABLES), ""))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -96,6 +145,7 @@ def read_description(path: Path) -> Description:
 def _description(path: Path, document: Mapping[str, Any]) -> Description:
     if document.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"this foretrain reads format_version {FORMAT_VERSION}. Upgrade it.")
+    document = _with_collections_joined(document)
     tables = {name: _named(document.get(name, {}), name) for name in (*_TABLES, "keep")}
     for table, named in tables.items():
         own = {"particles": ("select",), "keep": ("weight",)}.get(table, ())
@@ -112,6 +162,9 @@ def _description(path: Path, document: Mapping[str, Any]) -> Description:
         raise InputError('it names no files. Start it with a line like files = "ntuples/*.root".')
     if not isinstance(tree := document.get("tree", ""), str):
         raise InputError(f"tree is {tree!r}. Give its name, in quotes.")
+    jets, event = (_expression(document.get(key, ""), key) for key in _LATER_SETTINGS)
+    if event and dict(tables["keep"]).setdefault(EVENT, event) != event:
+        raise InputError("`event` is kept under that name. Give the other column another.")
     return Description(
         path=path,
         files=tuple(files),
@@ -120,11 +173,35 @@ def _description(path: Path, document: Mapping[str, Any]) -> Description:
         length_unit=_unit(document, "length_unit", PER_MM),
         select=_cuts(document.get("select", "")),
         weight=_expression(document.get("weight", ""), "weight"),
-        keep=tables["keep"],
+        keep=tuple((dict([(EVENT, event)] * bool(event)) | dict(tables["keep"])).items()),
         particles=_particles(_known(dict(tables["particles"]), _PARTICLE_KEYS, " in [particles]")),
         features=tables["features"],
         classes=tables["classes"],
+        jets=jets,
+        event=event,
     )
+
+
+def _with_collections_joined(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Where the momenta are lists, any key of a particle has an item for each collection."""
+    particles = document.get("particles")
+    given = {k.lower(): v for k, v in particles.items()} if isinstance(particles, dict) else {}
+    if not isinstance(momenta := given.get("pt", given.get("px")), list):
+        return document
+
+    def joined(key: str, value: Any) -> Any:
+        if not isinstance(value, list) or key.lower() in (*_SETTINGS, "members"):
+            return value
+        if len(value) != len(momenta):
+            raise InputError(f"{key} has {len(value)} items. Give one for each of the momenta's.")
+        parts = (
+            f"fill({_bracketed(own, key)}, {_bracketed(momentum, key)})"
+            for own, momentum in zip(value, momenta, strict=True)
+        )
+        return f"join({', '.join(parts)})"
+
+    tables = [name for name in ("particles", "features") if isinstance(document.get(name), dict)]
+    return {**document, **{t: {k: joined(k, v) for k, v in document[t].items()} for t in tables}}
 
 
 def _misplaced(key: str, table: str) -> str:
@@ -171,9 +248,14 @@ def _expression(value: Any, key: str) -> str:
     return str(value).strip()
 
 
+def _bracketed(value: Any, key: str) -> str:
+    text = _expression(value, key)
+    return f"({text}\n)" if "#" in text else f"({text})"  # A comment ends with its line.
+
+
 def _cuts(value: Any) -> str:
     if isinstance(value, list):
-        return " and ".join(f"({_expression(cut, 'select')})" for cut in value)
+        return " and ".join(_bracketed(cut, "select") for cut in value)
     return _expression(value, "select")
 
 
@@ -193,6 +275,8 @@ def _particles(given: Mapping[str, str]) -> Named:
             f"[particles] has {has or 'no momenta'}. Give pt, eta and phi, or px, py and pz, and "
             "with them an energy or a mass (mass = 0 for massless particles)."
         )
+    if "jet" in given and "members" in given:
+        raise InputError("[particles] has both jet and members. Remove one.")
     if 0 < len(missing := [key for key in TRACK if key not in given]) < len(TRACK):
         raise InputError(
             f"[particles] lacks {listing(missing)}. Give all four track parameters, with 0 for "

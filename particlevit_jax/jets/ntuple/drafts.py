@@ -1,9 +1,9 @@
-"""A first description of a file, guessed from its branches, for a user to edit."""
+"""A first description of a file: that of its format, or else a guess for a user to edit."""
 
 import collections
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from foretrain.io.errors import listing, printable
 from particlevit_jax.jets import formats
 from particlevit_jax.jets.kinematics import CARTESIAN, FLAGS, FOUR_VECTOR, POLAR, TRACK
 from particlevit_jax.jets.ntuple.branches import Ntuple, open_ntuple
+from particlevit_jax.jets.ntuple.known_formats import Draft, recognised
 
 # How the last word or two of a branch's name spell each key of [particles].
 _SPELLINGS = {
@@ -35,11 +36,18 @@ _WORTH_KEEPING = re.compile(
     re.IGNORECASE,
 )
 _MOST_CLASSES, _LISTED = 12, 60
+_CONSTITUENTS = re.compile("part|const|cand|pf|clus|track|flow|^c[_.]")
+# An event's other objects, whose momenta are no jet's particles.
+_OBJECTS = re.compile(r"jets?[^a-z]*$|muon|electron|photon|tau|iso_?track|trig|lhe|vertex|^sv_")
+_NO_PARTICLES = [f'# {key} = "..."' for key in (*POLAR, "energy")]
+_NO_CLASSES = ['# background = "..."', '# signal = "..."']
 
 
 def draft(path: Path, files: str) -> str:
     """The TOML text, with `files` as its pattern."""
     with open_ntuple(path, _largest_tree(path)) as ntuple:
+        if known := recognised(ntuple):
+            return _written(known, files, ntuple.tree)
         types = _types(ntuple)
         particles, others = _particles(types)
         depth = types[next(iter(particles.values()))].ndim if particles else 2
@@ -62,12 +70,36 @@ def draft(path: Path, files: str) -> str:
         "",
         "[particles]" + (f"  # Or those of {listing(others)}" if others else ""),
         *(f"{key} = {_quoted(name)}" for key, name in particles.items()),
-        *([] if particles else [f'# {key} = "..."' for key in (*POLAR, "energy")]),
+        *([] if particles else _NO_PARTICLES),
         *([f"# Further lists, for a [features] table: {listing(lists, _LISTED)}"] if lists else []),
         "",
         "[classes]  # Name them, in label order, with the background first.",
         *(f"{name} = {_quoted(text)}" for name, text in classes.items()),
-        *([] if classes else ['# background = "..."', '# signal = "..."']),
+        *([] if classes else _NO_CLASSES),
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def _written(known: Draft, files: str, tree: str) -> str:
+    def assigned(table: Mapping[str, Any]) -> list[str]:
+        return [f"{key} = {_quoted(value)}" for key, value in table.items()]
+
+    has_tracks = known.particles.keys() & set(TRACK)
+    missing = {key: 0 for key in TRACK if has_tracks and key not in known.particles}
+    lines = [
+        *(f"# {note}" for note in known.notes),
+        *assigned(
+            {"files": files} | ({"tree": tree} if tree else {}) | {"unit": "GeV"} | known.settings
+        ),
+        "",
+        "[particles]",
+        *(assigned(known.particles | missing) or _NO_PARTICLES),
+        "",
+        "[keep]",
+        *assigned(known.keep),
+        "",
+        "[classes]  # In label order, with the background first. Scoring needs none.",
+        *(assigned(known.classes) or _NO_CLASSES),
     ]
     return "\n".join(map(printable, lines))
 
@@ -81,6 +113,8 @@ def _largest_tree(path: Path) -> str:
         return ""
     with formats.reading(path), path.open("rb") as handle:
         file, trees = formats.root_trees(handle)
+        if len(trees) == 1 or "Events" in trees:  # Listing an RNTuple's fields is slow.
+            return "Events" if "Events" in trees else trees[0]
         return max(trees, key=lambda name: len(file[name].keys()), default="")
 
 
@@ -112,14 +146,14 @@ def _particles(types: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
         prefix: {key: keys[key] for key in axes} | {k: v for k, v in keys.items() if k not in other}
         for prefix, keys in groups.items()
         for axes, other in ((CARTESIAN, POLAR), (POLAR, CARTESIAN))
-        if set(axes) <= set(keys)
+        if set(axes) <= set(keys) and not _OBJECTS.search(prefix)
     }
     if not whole:
         return {}, []
 
     def likelihood(prefix: str) -> tuple[int, bool, bool, int]:
         is_truth = re.search("gen|truth|aux", prefix) is not None
-        named = re.search("part|const|cand|pf|clus|track|flow|^c[_.]", prefix) is not None
+        named = _CONSTITUENTS.search(prefix) is not None
         depth = types[next(iter(whole[prefix].values()))].ndim
         return depth, not is_truth, named, len(whole[prefix])
 
@@ -132,12 +166,17 @@ def _particles(types: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
 
 
 def _from_columns(ntuple: Ntuple, types: dict[str, Any]) -> dict[str, str]:
-    """An array (jets, slots, 4), whose energy is the first or the last column: the largest."""
-    for name in (name for name, array in types.items() if array.ndim == 3):
-        if len(values := _first(ntuple, name)) and awkward.all(awkward.num(values, 2) == 4):
+    """An array (jets, slots, 4), whose energy is the first or the last column, and nearly |p|."""
+    for name in (n for n, array in types.items() if array.ndim == 3 and "float" in str(array.type)):
+        if awkward.all(awkward.num(values := _first(ntuple, name), 2) == 4):
             vectors = np.nan_to_num(awkward.to_numpy(awkward.ravel(values))).reshape(-1, 4)
-            for order in ((0, 1, 2, 3), (1, 2, 3, 0)):
-                if (vectors[:, order[3]] >= 0.99 * np.abs(vectors).max(axis=1)).all():
+            vectors = vectors[vectors.any(axis=1)]
+            for order in ((0, 1, 2, 3), (1, 2, 3, 0)) * bool(len(vectors)):
+                energy, momentum = (
+                    vectors[:, order[3]],
+                    np.linalg.norm(vectors[:, order[:3]], axis=1),
+                )
+                if (energy >= 0.99 * momentum).all() and np.median(momentum / energy) > 0.9:
                     keys = zip(FOUR_VECTOR, order, strict=True)
                     return {key: f"{name}[{column}]" for key, column in keys}
     return {}

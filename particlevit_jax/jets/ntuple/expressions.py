@@ -8,6 +8,7 @@ import ast
 import difflib
 import fnmatch
 import functools
+import itertools
 import keyword
 import math
 import re
@@ -21,12 +22,14 @@ import simpleeval
 
 from foretrain.io import InputError
 from foretrain.io.errors import listing, suggest
+from particlevit_jax.jets.ntuple import lists
 from particlevit_jax.jets.ntuple.branches import fill_missing
 from particlevit_jax.jets.ntuple.description import MissingBranchError
 
 _LONGEST = 4000  # Characters.
 _CONSTANTS = {"pi": math.pi, "true": True, "false": False}
-_ROOT_SPELLINGS = {"&&": " and ", "||": " or ", "!": "~", "TMath::": "", "std::": "", "\n": " "}
+# `!` binds as tightly as `~`, and the plus tells the two apart.
+_ROOT_SPELLINGS = {"&&": " and ", "||": " or ", "!": "~+", "TMath::": "", "std::": "", "\n": " "}
 
 
 def _number(value: Any) -> Any:
@@ -51,27 +54,40 @@ def _extreme(reduce: Callable[..., Any], pairwise: np.ufunc) -> Callable[..., An
 
 
 def _over_lists(reduce: Callable[..., Any]) -> Callable[[Any], Any]:
-    def apply(lists: Any) -> Any:
-        if getattr(lists, "ndim", 0) < 2:
+    def apply(values: Any) -> Any:
+        if lists.depth(values) < 2:
             raise TypeError("it takes a list for each entry")
-        return fill_missing(reduce(lists, axis=-1))
+        return fill_missing(reduce(values, axis=-1))
 
     return apply
 
 
-def _element(lists: Any, index: Any) -> Any:
-    """Of the innermost lists, by a number or by lists of numbers. NaN where there is none."""
-    if getattr(lists, "ndim", 0) < 2:
-        raise TypeError("only a list for each entry can be indexed")
-    if isinstance(index, awkward.Array):
-        single = index.ndim < lists.ndim
-        index = _number(index)[..., None] if single else _number(index)
-        exists = (index >= 0) & (index < awkward.num(lists, axis=-1))
-        found = lists[awkward.mask(awkward.from_regular(index, axis=None), exists)]
-        return fill_missing(found[..., 0] if single else found)
-    return fill_missing(awkward.firsts(lists[..., index : index + 1 or None], axis=-1))
+def _inverted(value: Any, is_condition: bool = False) -> Any:
+    """As in C, it flips the bits of a number. In place of a condition, only a flag may be."""
+    values = lists.flat(value) if lists.depth(value) else np.array([value])
+    if values.dtype != bool and not is_condition:
+        return np.invert(_number(value))
+    if ((values != 0) & (values != 1)).any():
+        raise TypeError("~ flips a number's bits, which is no condition; write x == 0")
+    return np.logical_not(value)
 
 
+def _compared(names: str, *operands: Any) -> Any:
+    """A chain such as a < b <= c, with each operand worked out once."""
+    tests = (_COMPARISONS[name] for name in names.split())
+    results = (test(*pair) for test, pair in zip(tests, itertools.pairwise(operands), strict=True))
+    return functools.reduce(np.logical_and, results)
+
+
+def _among(value: Any, choices: tuple[Any, ...]) -> Any:
+    return functools.reduce(np.logical_or, (np.equal(value, choice) for choice in choices))
+
+
+_COMPARISONS: dict[str, Callable[..., Any]] = {
+    "Eq": np.equal, "NotEq": np.not_equal, "Lt": np.less, "LtE": np.less_equal,
+    "Gt": np.greater, "GtE": np.greater_equal,
+    "In": _among, "NotIn": lambda value, choices: np.logical_not(_among(value, choices)),
+}  # fmt: skip
 _OPERATORS = {
     **{
         operator: _on_numbers(function)
@@ -83,9 +99,7 @@ _OPERATORS = {
         }.items()
     },
     ast.BitAnd: np.bitwise_and, ast.BitOr: np.bitwise_or,
-    ast.Not: np.logical_not, ast.Invert: np.logical_not,
-    ast.Eq: np.equal, ast.NotEq: np.not_equal, ast.Lt: np.less, ast.LtE: np.less_equal,
-    ast.Gt: np.greater, ast.GtE: np.greater_equal,
+    ast.Not: np.logical_not, ast.Invert: _inverted,
 }  # fmt: skip
 _ELEMENTWISE = "abs sqrt exp log log10 log1p sin cos tan sinh cosh tanh arcsinh arctan2 hypot"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -98,15 +112,32 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "any": _over_lists(awkward.any),
     "all": _over_lists(awkward.all),
     "len": _over_lists(awkward.num),
+    "range": lists.positions_between,
+    **{each.__name__: each for each in (lists.consecutive, lists.find, lists.join, lists.fill)},
+    "nearest": lists.nearest,
 }
 # What the rewriting calls. No expression can spell these names.
-_INTERNAL = {"<and>": np.logical_and, "<or>": np.logical_or, "<element>": _element}
+_INTERNAL: dict[str, Callable[..., Any]] = {
+    "<and>": np.logical_and,
+    "<or>": np.logical_or,
+    "<not>": functools.partial(_inverted, is_condition=True),
+    "<element>": lists.element,
+    "<compare>": _compared,
+    "<list>": lambda *choices: choices,
+}
 
 
 class Expression:
     """`text`, bound to the branches of the file `path`. `place` starts its messages."""
 
-    def __init__(self, text: str, place: str, path: Path, branches: Collection[str]) -> None:
+    def __init__(
+        self,
+        text: str,
+        place: str,
+        path: Path,
+        branches: Collection[str],
+        is_condition: bool = False,
+    ) -> None:
         self._text, self._place, self._path, self._known = text, place, path, branches
         self.branches: set[str] = set()
         self._aliases: dict[str, str] = {}
@@ -114,7 +145,8 @@ class Expression:
             raise InputError(f"{place} is over {_LONGEST:,} characters long. Shorten it.")
         self._source = self._as_python(text).strip()
         try:
-            self._tree = self._rewritten(ast.parse(self._source, mode="eval").body)
+            parsed = ast.parse(self._source, mode="eval").body
+            self._tree = self._condition(parsed) if is_condition else self._rewritten(parsed)
         except InputError:
             raise
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -143,7 +175,7 @@ class Expression:
         return fnmatch.fnmatchcase(self._path.absolute().as_posix(), f"*/{pattern}")
 
     def _as_python(self, text: str) -> str:
-        """With ROOT's operators as Python's, and aliases for names such as `Jet.PT` or `a/b`."""
+        """Without comments, with Python's operators, and with aliases for names like `Jet.PT`."""
         odd = [
             name
             for name in self._known
@@ -156,11 +188,13 @@ class Expression:
             if found[0] in odd:
                 self._aliases[name := f"_branch_{len(self._aliases)}_"] = found[0]
                 return name
-            return _ROOT_SPELLINGS.get(found[0], found[0])
+            return "" if found[0][0] == "#" else _ROOT_SPELLINGS.get(found[0], found[0])
 
         quoted = "\"[^\"]*\"|'[^']*'"
         return re.sub(
-            "|".join([quoted, *names, "!=", *map(re.escape, _ROOT_SPELLINGS)]), replaced, text
+            "|".join([quoted, *names, "#.*", "!=", *map(re.escape, _ROOT_SPELLINGS)]),
+            replaced,
+            text,
         )
 
     def _rewritten(self, node: ast.expr) -> ast.expr:
@@ -170,6 +204,10 @@ class Expression:
                 return node
             case ast.Name() | ast.Attribute():
                 return self._branch(ast.unparse(node))
+            case ast.UnaryOp(ast.Not(), operand) | ast.UnaryOp(
+                ast.Invert(), ast.UnaryOp(ast.UAdd(), operand)
+            ):
+                return ast.UnaryOp(ast.Not(), self._condition(operand))
             case ast.UnaryOp(op, operand):
                 return ast.UnaryOp(op, rewrite(operand))
             case ast.BinOp(op=ast.BitXor()):
@@ -178,15 +216,16 @@ class Expression:
                 return ast.BinOp(rewrite(left), op, rewrite(right))
             case ast.BoolOp(op, values):
                 return _joined(
-                    "<and>" if isinstance(op, ast.And) else "<or>", [*map(rewrite, values)]
+                    "<and>" if isinstance(op, ast.And) else "<or>", [*map(self._condition, values)]
                 )
             case ast.Compare(left, ops, rights):
-                pairs = map(self._comparison, [left, *rights], ops, rights)
-                return _joined("<and>", list(pairs))
-            case ast.Subscript(lists, index):
+                names = ast.Constant(" ".join(type(op).__name__ for op in ops))
+                operands = map(self._operand, [ast.Eq(), *ops], [left, *rights])
+                return _call("<compare>", names, *operands)
+            case ast.Subscript(indexed, index):
                 *outer, last = index.elts if isinstance(index, ast.Tuple) else [index]
                 if all(ast.unparse(part) in (":", "...") for part in outer):
-                    return _call("<element>", rewrite(lists), rewrite(last))
+                    return _call("<element>", rewrite(indexed), rewrite(last))
             case ast.Call(ast.Name(name), arguments, []):
                 if name.lower() not in (known := [*FUNCTIONS, "file"]):
                     raise InputError(
@@ -195,18 +234,31 @@ class Expression:
                 return _call(name.lower(), *map(rewrite, arguments))
         raise self.error("may hold only branches, numbers, arithmetic, comparisons and functions")
 
-    def _comparison(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
-        if self._is_bare_mask(left) or self._is_bare_mask(right):
+    def _condition(self, node: ast.expr) -> ast.expr:
+        """Flipped bits are nearly always true, so here `~` must be taken as "not", or refused."""
+        match node:
+            case ast.UnaryOp(ast.Invert(), operand) if not isinstance(operand, ast.UnaryOp):
+                return _call("<not>", self._rewritten(operand))
+            case ast.BinOp(left, ast.BitOr() as op, right) | ast.BinOp(
+                ast.UnaryOp() as left, ast.BitAnd() as op, ast.UnaryOp() as right
+            ):
+                return ast.BinOp(self._condition(left), op, self._condition(right))
+        return self._rewritten(node)
+
+    def _operand(self, op: ast.cmpop, node: ast.expr) -> ast.expr:
+        """Of a comparison, after `op`."""
+        if isinstance(op, ast.Is | ast.IsNot):
+            raise self.error("has an `is`. Write == or !=")
+        if self._is_bare_mask(node):
             raise self.error(
                 "is ambiguous, since & and | bind tighter than a comparison. Write `and` and `or`, "
                 "or add brackets"
             )
         if not isinstance(op, ast.In | ast.NotIn):
-            return ast.Compare(self._rewritten(left), [op], [self._rewritten(right)])
-        if not (choices := getattr(right, "elts", None)):
+            return self._rewritten(node)
+        if not (choices := getattr(node, "elts", None)):
             raise self.error("needs a list after `in`, such as (4, 5)")
-        among = _joined("<or>", [self._comparison(left, ast.Eq(), one) for one in choices])
-        return among if isinstance(op, ast.In) else ast.UnaryOp(ast.Not(), among)
+        return _call("<list>", *map(self._rewritten, choices))
 
     def _is_bare_mask(self, node: ast.expr) -> bool:
         source = self._source.encode()  # Offsets count bytes.
