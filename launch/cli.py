@@ -3,9 +3,10 @@
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import foretrain
 from foretrain.io.errors import DivergedError, InputError, PreemptedError, printable
@@ -22,7 +23,38 @@ from launch.commands import (
     watching,
 )
 
+_GROUPS = {
+    "Predict from finished runs": "predict plan compare tune fit backtest collect inspect",
+    "Run a sealed scaling study": "demo study",
+    "Follow runs in progress": "watch forecast rank evaluate losses",
+    "Tag jets": "jets finetune score embed",
+    "Train a model": "train dry-run launch export",
+}
+
+
+class _Commands(TyperGroup):
+    """Listed by what the user is doing."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        titles = {name: title for title, names in _GROUPS.items() for name in names.split()}
+        self.commands = {name: self.commands[name] for name in titles} | dict(self.commands)
+        for name, title in titles.items():
+            vars(self.commands[name])["rich_help_panel"] = title
+        _hide_types_of_flags(self)
+
+
+def _hide_types_of_flags(command: Any) -> None:
+    """Typer would show each as taking a <bool>."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for each in getattr(command, "commands", {}).values():
+        _hide_types_of_flags(each)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Predict the outcome of a training run before paying for it.",
     no_args_is_help=True,
     add_completion=False,

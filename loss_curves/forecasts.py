@@ -171,10 +171,10 @@ def _too_early(reasons: dict[str, str]) -> list[str]:
 def _cautions(curves: Curves, farthest: pd.Series) -> list[str]:
     cases = {
         f"The history is short, under {FEWEST_VALUES} losses after the warm-up, for {{}}. Such a "
-        "forecast is mostly what other runs did.": is_short,
+        "forecast is mostly what other runs did. Ask again later.": is_short,
         f"The horizon is beyond what was tested, {_TESTED_RATIO} times the last observed step, for "
-        "{}. Expect the band to be too narrow.": lambda curve: (
-            farthest[curve.run] > 1.1 * _TESTED_RATIO * curve.step[-1]
+        "{}. The band may be too narrow: ask again later.": lambda curve: (
+            farthest[curve.run] > 1.001 * _TESTED_RATIO * curve.step[-1]
         ),
     }
     found = {

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from foretrain.io import InputError, paths
 from foretrain.io.compilation import enable_compilation_cache
-from foretrain.io.errors import listing
+from foretrain.io.errors import counted, listing
 from foretrain.io.weights import Weights
 from foretrain.lazy import exports
 from foretrain.training import identity
@@ -80,7 +80,7 @@ class Tagger:
         self.require_features(jets.features)
         if faults := find_faults(jets := jets.with_features(self.features)):
             row, reason = next(iter(faults.items()))
-            message = f"{len(faults)} bad jet(s) get NaN. The first, in row {row}, has {reason}."
+            message = f"NaN for {counted(len(faults), 'bad jet')}. Row {row} has {reason}."
             warnings.warn(message, stacklevel=3)
         return mask_bad_jets(jets, faults)
 

@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError, paths, terminal
-from foretrain.io.errors import suggest
+from foretrain.io.errors import counted, suggest
 from foretrain.training import find_family, folder
 from scaling_study import seal
 from scaling_study.design import sizing
@@ -56,7 +56,9 @@ def run_study(
             for stage in stages if train else ():
                 left = [job for job in study.jobs(stage) if job.outcome(study.workdir) is None]
                 if left:
-                    terminal.say(f"Training {len(left)} run(s): {stage.replace('_', ' ')}.")
+                    terminal.say(
+                        f"Training {counted(len(left), 'run')}: {stage.replace('_', ' ')}."
+                    )
                     study.train(stage, pool)
 
     with folder.sole_writer(study.workdir):

@@ -10,7 +10,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError, paths
-from foretrain.io.errors import suggest
+from foretrain.io.errors import counted, suggest
 from foretrain.io.tables import write_csv
 from foretrain.training import folder
 from foretrain.training.checkpoints import refuse_patterns
@@ -316,7 +316,7 @@ class Study(Staged):
         outcomes = {job.name: job.outcome(self.workdir) for job in jobs}
         if unfinished := [name for name, outcome in outcomes.items() if outcome is None]:
             raise UnfinishedError(
-                f"{len(unfinished)} run(s) in {self.workdir} have not finished, such as "
+                f"{self.workdir} has {counted(len(unfinished), 'unfinished run')}, such as "
                 f"{unfinished[0]}. Repeat one with --run NAME, or run the study again."
             )
         return outcomes

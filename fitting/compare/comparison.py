@@ -315,8 +315,6 @@ def _about_yardsticks(table: Recipes, gaps: dict[str, float]) -> Iterator[str]:
         yield f"The runs differ in {listing(map(repr, table.yardsticks))}. {SAME_YARDSTICK}"
     elif far:
         yield f"The loss of {listing(far)} is very far from the baseline's. {SAME_YARDSTICK}"
-    else:
-        yield SAME_YARDSTICK
 
 
 def _about_pairs(model: ComparisonModel) -> Iterator[str]:

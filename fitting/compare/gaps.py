@@ -164,7 +164,7 @@ class Gap:
         return dataclasses.replace(gap, widening=gap._backtest())
 
     def _backtest(self) -> float:
-        """Predicts the dearest pairs from those ten times cheaper, or else three times."""
+        """Predicts the most expensive pairs from those ten, or else three, times cheaper."""
         pairs, decades = self.pairs, self.pairs.log_sizes.sum(axis=0) / np.log(10)
         below = decades.max() - decades
         for reach in _REACHES:

@@ -27,7 +27,7 @@ def of_comparison(comparison: "Comparison") -> list[Summary]:
         f"better. The multiplier is the compute that {comparison.baseline} needs to match each.",
         *(_crossing(comparison, each) for each in comparison.recipes if each.crossing_flops),
     ]
-    first = Summary(verdict(comparison), header, rows, remarks)
+    first = Summary(verdict(comparison) + _margin(comparison), header, rows, remarks)
     return [first, _next_runs(comparison)] if comparison.next_runs else [first]
 
 
@@ -48,6 +48,16 @@ def verdict(comparison: "Comparison") -> str:
         f"At {at}, the runs cannot decide: {comparison.best} is not clearly better than "
         f"{listing(comparison.close, 6)}. "
         f"The likeliest to be best is {comparison.best}, at {chance}."
+    )
+
+
+def _margin(comparison: "Comparison") -> str:
+    """Of the best recipe other than the baseline."""
+    other = next(each for each in comparison.recipes if each.recipe != comparison.baseline)
+    difference, interval = _row(other, False)[3:5]
+    return (
+        f" The difference of {other.recipe} from {comparison.baseline} is {difference} "
+        f"({100 * comparison.level:g}% interval {interval})."
     )
 
 
@@ -107,5 +117,5 @@ def _next_runs(comparison: "Comparison") -> Summary:
             "Where the chance is under a half, no runs for half the target's compute do much "
             "better. Such recipes are close enough to choose between on other grounds."
         )
-    header = ("train", "params", "tokens", "seeds", "FLOPs in all", "chance of deciding")
+    header = ("train", "parameters", "tokens", "seeds", "FLOPs in all", "chance of deciding")
     return Summary("These are the cheapest runs that may decide it.", header, rows, remarks)

@@ -89,7 +89,10 @@ def _bounds(fit: LawFit) -> Iterator[str]:
         limit = "A fit with resamples gives an upper limit."
         if fit.floor_limit is not None:
             limit = f"It is at most {fit.floor_limit:.3g} ({(1 + fit.level) / 2:.0%} upper limit)."
-        yield f"The floor E is not resolved: the runs also fit with E on its bound of zero. {limit}"
+        yield (
+            f"The floor E is not resolved: the runs also fit with E on its bound of zero. {limit} "
+            "Add larger runs, or hold it with --pin."
+        )
     lower, upper = problem.law.bounds(problem.pins)
     for name, value, *ends in zip(problem.law.ranges, fit.x, lower, upper, strict=True):
         already_said = name == "E" and not fit.floor_resolved
@@ -110,7 +113,7 @@ def _solver(fit: LawFit) -> Iterator[str]:
     if failed > 0.02 * count:
         yield (
             f"{failed:,} of {count:,} refits did not converge, so the coefficients' intervals may "
-            "be too narrow."
+            "be too narrow. Hold a coefficient with --pin."
         )
     if count and fit.resampling == "subsample":
         yield (

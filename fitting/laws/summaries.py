@@ -3,7 +3,7 @@
 import numpy as np
 
 from fitting.laws.law_fit import LawFit
-from fitting.reports.wording import Summary, count, span_text
+from fitting.reports.wording import Summary, count, span_text, with_interval
 from fitting.stats.gauss_newton import Status
 
 _DERIVED_TITLES = {
@@ -43,5 +43,12 @@ def of_fit(fit: LawFit) -> Summary:
         ended = [(int(np.sum(fit.refits.status == status)), status.name) for status in Status]
         listed = ", ".join(f"{n:,} {name.lower().replace('_', ' ')}" for n, name in ended if n)
         remarks.append(f"Intervals are from {fit.resampling} refits: {listed}.")
-    lead = f"{fit.problem.law.formula}, fitted to {len(fit.runs):,} runs."
+    names = [name for name in ("alpha", "beta") if name in fit.law] or list(fit.law)[:2]
+    values = (
+        f"{name} = {with_interval(fit.law[name], *fit.intervals[name], fit.level)}"
+        if fit.intervals and name not in fit.problem.pins
+        else f"{name} = {fit.law[name]:#.4g}"
+        for name in names
+    )
+    lead = f"{fit.problem.law.formula} fits {len(fit.runs):,} runs with {' and '.join(values)}."
     return Summary(lead, ("", "value", f"{100 * fit.level:g}% interval"), rows, remarks)

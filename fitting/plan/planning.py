@@ -273,13 +273,13 @@ def plan(
         if budgets[2] is None:
             warnings.append(
                 "The goal may be out of reach: no budget brings the whole interval to it, so the "
-                "cost has no upper limit."
+                "cost has no upper limit. Add larger runs, or ask for less."
             )
 
     at = _on_frontier(basis, frontier, flops, level)
     params, tokens = float(at.params), float(at.tokens)
     best, as_good = size_ranges(predictor, frontier, flops, params, level)
-    warnings += size_warnings(predictor, frontier, flops, params, best)
+    warnings += [*at.warnings, *size_warnings(predictor, frontier, flops, params, best)]
     training, serving = _training(frontier, flops), frontier.serving(params)
     if training + serving < 0.99 * flops:
         warnings.append(
@@ -310,7 +310,7 @@ def plan(
         law_loss=float(at.law_loss),
         diverged=at.diverged,
         weights=dict(at.weights),
-        warnings=[*warnings, *at.warnings],
+        warnings=warnings,
         **bounds,
         **common,
     )

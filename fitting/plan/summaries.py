@@ -5,7 +5,15 @@ from typing import Any
 
 from fitting.plan.planning import Plan
 from fitting.predict.summaries import BY_THE_LAW, grounds
-from fitting.reports.wording import Summary, compute, count, span_text, value_text, variables_text
+from fitting.reports.wording import (
+    Summary,
+    compute,
+    count,
+    span_text,
+    value_text,
+    variables_text,
+    with_interval,
+)
 from fitting.tune.summaries import of_tuning
 
 
@@ -27,7 +35,7 @@ def of_plan(plan: Plan) -> list[Summary]:
             for name, show in (("flops", compute), ("hours", _hours))
         )
     rows = [
-        ("params", count(at["params"]), " to ".join(map(count, at["params_interval"]))),
+        ("parameters", count(at["params"]), " to ".join(map(count, at["params_interval"]))),
         ("tokens", count(at["tokens"]), ""),
         (plan.quantity, f"{plan.loss:#.4g}", span_text(at["low"], at["high"])),
         ("FLOPs", compute(at["flops"]), flops_span),
@@ -46,7 +54,10 @@ def of_plan(plan: Plan) -> list[Summary]:
         f"Compute is {plan.flops_factor:.4g} x params x tokens. Hours are for {plan.accelerator} "
         f"at {plan.utilisation:.0%} utilisation.",
     )
-    lead = f"Train {count(at['params'])} parameters on {count(at['tokens'])} tokens."
+    lead = (
+        f"Train {count(at['params'])} parameters on {count(at['tokens'])} tokens, for a predicted "
+        f"{plan.quantity} of {with_interval(at['loss'], at['low'], at['high'], plan.level)}."
+    )
     if smallest == largest:  # A constraint has fixed the size.
         rows[0], remarks = (*rows[0][:2], ""), remarks[1:]
     summaries = [Summary(lead, ("", "plan", f"{100 * plan.level:g}% interval"), rows, remarks)]
@@ -66,7 +77,7 @@ def of_plan(plan: Plan) -> list[Summary]:
             Summary(
                 "These small runs would narrow the answer most for their cost.",
                 (
-                    "params",
+                    "parameters",
                     "tokens",
                     "FLOPs",
                     "narrows loss by",
@@ -75,6 +86,7 @@ def of_plan(plan: Plan) -> list[Summary]:
                 ),
                 suggestions,
                 ["Narrowings add up down the list, and count only what more runs can settle."],
+                is_aside=not any("suggested runs" in warning for warning in plan.warnings),
             )
         )
     return summaries
@@ -121,5 +133,8 @@ def _of_constraints(plan: dict[str, Any]) -> Summary:
     if serves:
         lead += f" With serving, it takes {cost['total_ratio']:.3g} times the compute."
     return Summary(
-        lead, ["", "params", "tokens", plan["quantity"], "FLOPs", *["with serving"] * serves], rows
+        lead,
+        ["", "parameters", "tokens", plan["quantity"], "FLOPs", *["with serving"] * serves],
+        rows,
+        lead_suffices=True,
     )

@@ -8,7 +8,15 @@ import numpy as np
 from fitting.predict.backtests import Backtest
 from fitting.predict.multipliers import Effect
 from fitting.predict.prediction import Prediction
-from fitting.reports.wording import Summary, compute, count, span_text, value_text, variables_text
+from fitting.reports.wording import (
+    Summary,
+    compute,
+    count,
+    span_text,
+    value_text,
+    variables_text,
+    with_interval,
+)
 
 if TYPE_CHECKING:
     from fitting.plan.planning import Plan
@@ -36,7 +44,7 @@ def grounds(answer: "Prediction | Plan") -> list[str]:
 
 def of_prediction(prediction: Prediction) -> Summary:
     interval = f"{100 * prediction.level:g}% interval"
-    header = ["params", "tokens", "FLOPs", "beyond the runs", prediction.quantity, interval]
+    header = ["parameters", "tokens", "FLOPs", "beyond the runs", prediction.quantity, interval]
     law_differs = prediction.law_differs
     header += [BY_THE_LAW] * law_differs
     header += [title for metric in prediction.metrics for title in (metric.column, interval)]
@@ -50,9 +58,23 @@ def of_prediction(prediction: Prediction) -> Summary:
         for metric in at.get("metrics", {}).values():
             row += [f"{metric['value']:.4g}", span_text(metric["low"], metric["high"])]
         rows.append([*row, variables_text(at["variables"])] if at.get("variables") else row)
-    return Summary(
-        f"The {prediction.quantity} to expect of a new run.", header, rows, grounds(prediction)
+    last = max(found, key=lambda at: at["flops"])
+    lead = (
+        f"Predicted {prediction.quantity} "
+        f"{with_interval(last['loss'], last['low'], last['high'], prediction.level)} for "
+        f"{count(last['params'])} parameters on {count(last['tokens'])} tokens"
+        + f", the largest of {len(found):,} runs"
+        * (len(found) > 1)
     )
+    remarks = grounds(prediction)
+    if is_whole := len(found) == 1 and not prediction.metrics and not last.get("variables"):
+        reach = f"{last['reach']:,.{int(last['reach'] < 10)}f} times beyond"
+        reach = reach if last["reach"] > 1.05 else "within"
+        where = f"It costs {rows[0][2]} FLOPs, and lies {reach} the runs."
+        remarks.insert(
+            0, where + f" The Chinchilla law gives {last['law_loss']:#.4g}." * law_differs
+        )
+    return Summary(f"{lead}.", header, rows, remarks, lead_suffices=is_whole)
 
 
 def of_effects(effects: Sequence[Effect], level: float) -> Summary:
@@ -91,12 +113,20 @@ def of_backtests(backtests: Sequence[Backtest], level: float) -> Summary:
             )
         )
     remarks = [
-        "The last three columns are for the largest run. The runs of one back-test tend to miss "
-        "together, so coverage scatters widely."
+        "Each row is fitted up to that share of the largest compute. Its last three columns are "
+        "for the largest run. A row's runs tend to miss together."
     ]
     remarks += grounds(backtests[0].prediction) if backtests else []
+    lead = "The table is too small for a back-test."
+    if backtests:
+        inside, tested = (sum(f(t.covered) for t in backtests) for f in (np.sum, len))
+        lead = (
+            f"From its cheaper runs, the table's larger ones are predicted with a median error of "
+            f"{np.median(np.abs(np.concatenate([t.errors for t in backtests]))):.1%}, and "
+            f"{inside:,} of {tested:,} lie inside their {100 * level:g}% intervals."
+        )
     return Summary(
-        "Fitted on the runs up to a share of the largest compute, and tested on the rest.",
+        lead,
         (
             "fitted on",
             "covered",

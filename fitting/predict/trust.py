@@ -31,7 +31,8 @@ def _one_rate(runs: Runs) -> Iterator[str]:
         if np.ptp(rates) == 0 and rates[0] > 0:
             yield (
                 f"Every size has the same learning rate ({column} = {rates[0]:g}). The best rate "
-                "moves with size, so some sizes are badly tuned, and that bends the law."
+                "moves with size, so some sizes are badly tuned, and that bends the law. Tune it "
+                "for each size."
             )
 
 
@@ -85,5 +86,5 @@ def about_diverged(diverged: Runs) -> list[str]:
     )
     return [
         f"Left out of the prediction, because they look diverged ({len(diverged):,}): "
-        f"{listing(named, 8)}."
+        f"{listing(named, 8)}. Check their logs."
     ]

@@ -14,6 +14,9 @@ class Summary:
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     remarks: Sequence[str] = ()
+    # A terminal shows such a table, or such a part, only when asked. A report shows all.
+    lead_suffices: bool = False
+    is_aside: bool = False
 
 
 def count(value: float) -> str:
@@ -31,6 +34,10 @@ def compute(flops: float) -> str:
 
 def span_text(low: float, high: float) -> str:
     return f"{low:#.4g} to {high:#.4g}".replace(". ", " ").rstrip(".")
+
+
+def with_interval(value: float, low: float, high: float, level: float) -> str:
+    return f"{value:#.4g} ({100 * level:g}% interval {span_text(low, high)})"
 
 
 def value_text(value: float | str) -> str:

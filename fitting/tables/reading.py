@@ -39,7 +39,7 @@ from fitting.tables.variables import (
     with_variables,
 )
 from foretrain.io import kinds, paths
-from foretrain.io.errors import InputError, listing
+from foretrain.io.errors import InputError, counted, listing
 from foretrain.io.numbers import Number
 from foretrain.io.tables import Table, TableLike, read_table
 from foretrain.io.tables.stray_rows import HALF_WRITTEN, SUMMARY, is_summary
@@ -265,7 +265,7 @@ def read_runs(
     rows, notes = apply_conditions(whole, where), list(whole.notes)
     if len(rows) < len(whole):
         unmet = np.setdiff1d(whole.rows, rows.rows)
-        notes.append(f"--where left out {len(unmet):,} row(s): {listing(unmet)}.")
+        notes.append(f"--where left out {counted(len(unmet), 'row')}: {listing(unmet)}.")
     names = _names(rows, columns.get("name"))
     reasons = _reasons_to_leave_out(rows, columns)
     usable = reasons == ""

@@ -15,7 +15,7 @@ from fitting.tables.reading import failed_sizes, read_runs
 from fitting.tables.repeats import judge_columns
 from fitting.tables.runs import Runs, in_range
 from fitting.tables.scales import Scale
-from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.errors import InputError, counted, listing, suggest
 from foretrain.io.readings import Quantity
 from foretrain.io.tables import Table, TableLike
 
@@ -165,7 +165,8 @@ def _names(table: Table, by: str) -> tuple[Labels, list[str], list[str]]:
     codes, distinct = pd.factorize(np.array([_key(cell) for cell in cells], dtype=object))
     if not 2 <= len(distinct) <= MOST_RECIPES:
         raise InputError(
-            f"{table.source}: the finished runs have {len(distinct):,} value(s) of {by!r}, and a "
+            f"{table.source}: the finished runs have {counted(len(distinct), 'value')} of "
+            f"{by!r}, and a "
             f"comparison takes from 2 to {MOST_RECIPES}. Choose the column of recipes with --by."
         )
     names = list(cells[np.unique(codes, return_index=True)[1]])

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from fitting.stats.arrays import Floats
 from fitting.tables.scales import Scale
 from foretrain.io import InputError
+from foretrain.io.errors import counted
 from foretrain.io.numbers import as_number
 from foretrain.io.readings import Quantity, Reading
 from foretrain.io.tables import Table
@@ -118,7 +119,7 @@ class Runs:
         return Reading(
             self.source,
             "runs",
-            f"Took {len(self):,} run(s)",
+            f"Read {counted(len(self), 'run')}",
             list(self.names),
             self.quantities,
             self.left_out,

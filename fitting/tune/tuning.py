@@ -18,6 +18,7 @@ from fitting.tune.model import Setting, TuningModel
 from fitting.tune.response_surface import TuningPrior
 from fitting.tune.summaries import of_tuning
 from foretrain.io import InputError
+from foretrain.io.errors import counted
 from foretrain.io.numbers import Number
 from foretrain.io.paths import PathLike
 from foretrain.io.readings import refuse_reading_again
@@ -188,7 +189,8 @@ def _about_edges(sweep: Sweep, edges: tuple[Edge, ...]) -> Iterator[str]:
         swept, name = np.count_nonzero(sweep.trials.counts(setting) > 1), _NAMES[setting]
         yield (
             f"The best {name} is at the edge of the grid, the {side} that was tried, in {cells} of "
-            f"{swept} cell(s). Their optimum is extrapolated: try a {side[:-3]}er {name} there."
+            f"{counted(int(swept), 'cell')}. Their optimum is extrapolated: "
+            f"try a {side[:-3]}er {name} there."
         )
 
 
@@ -202,14 +204,15 @@ def _cautions(sweep: Sweep, tuner: TuningModel, reach: float, batch: float | Non
         )
     if not tuner.surface.batch_counts and count_distinct(sweep.trials.batch) > 1:
         yield (
-            "No cell tried two batches, so the batch is not tuned. Unless --batch gives another, "
-            "the rate is for that of the largest run."
+            "No cell tried two batch sizes, so that is not tuned. Unless --batch gives another, "
+            "the learning rate is for that of the largest run."
         )
     low, high = sweep.trials.batch.min(), sweep.trials.batch.max()
     if batch is not None and not low / _FAR_BATCH <= batch <= high * _FAR_BATCH:
         yield (
             f"A batch of {batch:,.10g} is far outside the sweep's, {low:,.10g} to {high:,.10g}, so "
-            "its rate is a guess. Check that both count the same thing, sequences or tokens."
+            "its learning rate is a guess. "
+            "Check that both count the same thing, sequences or tokens."
         )
     if reach > 1.02 * _TESTED_REACH:
         yield (

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Control characters, those that reorder a line, and halves of a character.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,6 +47,15 @@ def listing(names: Iterable[object], most: int = 4, separator: str = ", ") -> st
     items = [" / ".join(name) if isinstance(name, tuple) else str(name) for name in names]
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return separator.join(map(printable, items[:most])) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def named(noun: str, names: Sequence[object]) -> str:
+    """Such as "row 3", or "rows 3, 5"."""
+    return f"{noun}{'s' * (len(names) != 1)} {listing(names)}"
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

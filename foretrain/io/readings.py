@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from foretrain.io.errors import InputError, listing
 
 FORMAT_VERSION = 1
+_MOST_REMARKS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,25 @@ class Reading:
             ),
             *self.notes,
         ]
+
+    def summary(self) -> list[str]:
+        """A line for what was taken, and one for what was left out or assumed."""
+        plain = ("params", "tokens", "flops", "loss")
+        meanings = collections.defaultdict(list)
+        for each in self.quantities:
+            if each.unit or each.name.lower() != each.kind or each.kind not in plain:
+                meanings[each.kind + f" ({each.unit})" * bool(each.unit)].append(repr(each.name))
+        used = "; ".join(f"{listing(names, 3)} as {kind}" for kind, names in meanings.items())
+        lines = self.lines(3)[1 + bool(self.quantities) :]
+        left_out, notes = lines[: len(lines) - len(self.notes)], list(self.notes)
+        if len(left_out) > _MOST_REMARKS:
+            left_out = [f"Left out {len(self.left_out):,}, for reasons that --verbose lists."]
+        if len(notes) > _MOST_REMARKS:
+            # Those that count what was passed over come first.
+            notes.sort(key=lambda note: not re.search("[Ll]eft out|Passed over", note))
+            notes[_MOST_REMARKS:] = [f"--verbose shows {len(notes) - _MOST_REMARKS} more."]
+        first = f"{self.lead}{f', with {used}' * bool(used)}."
+        return [first, *[" ".join(left_out + notes)] * bool(lines)]
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -4,7 +4,7 @@ import dataclasses
 
 import pandas as pd
 
-from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.errors import InputError, counted, listing, suggest
 from foretrain.io.kinds import ACCURACY, ERROR, LOSS, Kind
 from foretrain.io.numbers import step_text
 from foretrain.io.readings import Quantity, Reading
@@ -66,7 +66,7 @@ class Log:
         return Reading(
             self.source,
             "log",
-            f"Took {count:,} series of {len(runs):,} run(s)",
+            f"Read {count:,} series of {counted(len(runs), 'run')}",
             runs,
             quantities,
             [(n, why) for why, found in self.left_out.items() for n in found if n not in kinds],

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from foretrain.io.errors import InputError, listing
+from foretrain.io.errors import InputError, counted, listing
 from foretrain.io.kinds import ERROR, LOSS
 from foretrain.logs import identity, metric_kinds, names, scales, settings, timeline
 from foretrain.logs.histories import SERIES
@@ -50,7 +50,9 @@ def tidy(
     gaps = rows[~np.isfinite(rows["value"]) & ~rows["run"].isin(diverged)]
     if len(gaps):
         where = listing(gaps[SERIES].drop_duplicates().itertuples(index=False))
-        records.notes.append(f"Passed over {len(gaps):,} NaN or infinite value(s), in {where}.")
+        records.notes.append(
+            f"Passed over {counted(len(gaps), 'NaN or infinite value')}, in {where}."
+        )
     rows = rows[np.isfinite(rows["value"])]
 
     scores, in_percent = scales.as_fractions(rows[~rows["task"].isin(lower)], scale, records)
@@ -93,7 +95,7 @@ def _in_time(
     kept = rows[~early & ~late]
     for skipped, reason in ((early, "at step 0"), (late, "after --until")):
         if skipped.any():
-            records.notes.append(f"Passed over {skipped.sum():,} value(s) {reason}.")
+            records.notes.append(f"Passed over {counted(skipped.sum(), 'value')} {reason}.")
     for task in verdicts.kinds.keys() - set(kept["task"].unique()):
         is_early = task in rows.loc[early, "task"].unique()
         verdicts.leave_out(task, "logged at step 0 only" if is_early else "logged too late")

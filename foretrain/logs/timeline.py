@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from foretrain.io.errors import listing
+from foretrain.io.errors import counted, listing
 from foretrain.io.numbers import step_text
 from foretrain.logs import names
 from foretrain.logs.histories import SERIES
@@ -212,7 +212,7 @@ def one_value_a_step(rows: pd.DataFrame, column: str, records: Records) -> pd.Da
             " Add a column, such as run, that tells them apart.",
         )
         if copies := int((steps.size() - 1)[gap == 0].sum()):
-            records.notes.append(f"Counted once {copies:,} value(s) that are there twice.")
+            records.notes.append(f"Counted once {counted(copies, 'repeated value')}.")
         merged = merged[~is_two]
     merged = merged.reset_index("step").reset_index(drop=True)
     return merged[[*SERIES, "step", column, "family", "chance"]]

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from foretrain.io import paths, terminal
 from foretrain.io.compilation import enable_compilation_cache
-from foretrain.io.errors import PreemptedError
+from foretrain.io.errors import PreemptedError, counted
 from foretrain.io.weights import check_shapes
 from foretrain.learning_rates import learning_rates
 from foretrain.training import folder, kernels, validation
@@ -235,7 +235,7 @@ def _progress(
 ) -> Iterator[Callable[[Row], None]]:
     visible = leader and config.logging.progress
     if visible:
-        where = f"{jax.device_count()} {jax.default_backend()} device(s)"
+        where = counted(jax.device_count(), f"{jax.default_backend()} device")
         terminal.say(f"{f'Resuming at step {first}' if first else 'Training'} on {where}.")
     with terminal.progress_bar(visible) as bar:
         task = bar.add_task("Compiling", total=config.steps, completed=first)

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
 from foretrain.io import InputError
+from foretrain.io.errors import counted
 
 # From the slowest link to the fastest. Only gradient sums cross "slice".
 AXES = ("slice", "data", "fsdp", "tensor")
@@ -33,7 +34,8 @@ def make_mesh(settings: ConfigDict, devices: Sequence[Any] | None = None) -> Mes
     if len(devices) % (slices * fsdp * tensor):
         raise InputError(
             f"config.mesh asks for slices {slices} x fsdp {fsdp} x tensor {tensor}, which does "
-            f"not divide the {len(devices)} {devices[0].platform} device(s). Lower one of them."
+            f"not divide the {counted(len(devices), devices[0].platform + ' device')}. "
+            "Lower one of them."
         )
     ordered = sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.process_index, d.id))
     grid = np.array(ordered).reshape(slices, -1, fsdp, tensor)

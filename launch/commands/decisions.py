@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from foretrain.io import terminal
 from launch.commands.fitting import (
     Json,
     Options,
@@ -15,7 +16,7 @@ from launch.commands.fitting import (
     sweep_options,
     table_options,
 )
-from launch.commands.options import option, say_what_was_read, with_options
+from launch.commands.options import option, with_options
 
 if TYPE_CHECKING:
     from fitting import Comparison, Tuning
@@ -40,7 +41,6 @@ def _prepare(table: str, report: Path | None) -> None:
 
 
 def _write_report(answer: "Comparison | Tuning", path: Path | None) -> None:
-    from foretrain.io import terminal
 
     if path is not None:
         answer.write_report(path)
@@ -75,14 +75,17 @@ def compare(
     as_json: Json = False,
     report: Report = None,
 ) -> None:
-    """Say which recipe wins at a larger scale, and by how much."""
+    """Say which recipe wins at a larger scale, and by how much.
+
+    Losses on different validation sets or tokenisers cannot be compared: use --metric for those.
+    """
     import fitting
     from fitting.compare.summaries import of_comparison
 
     _prepare(runs, report)
     reading |= {"setting": setting or (), "repeat": repeat or ()}
     recipes = fitting.read_recipes(runs, by, metric=metric, better=better, **reading)
-    say_what_was_read(recipes.runs.reading)
+    terminal.say_what_was_read(recipes.runs.reading)
     comparison = fitting.compare(recipes, baseline=baseline, prior=prior, **target)
     _write_report(comparison, report)
     print_answer(comparison.to_dict(), of_comparison(comparison), as_json)
@@ -100,7 +103,7 @@ def tune(
     target: Options,
     reading: Options,
     swept: Options,
-    batch: Annotated[str | None, option("Tune the rate for this batch alone.", "B")] = None,
+    batch: Annotated[str | None, option("Hold the batch size at this.", "B")] = None,
     using: Annotated[
         list[str] | None, option("Tune this setting too. Repeatable.", "COLUMN", "--with")
     ] = None,
@@ -113,7 +116,7 @@ def tune(
 
     _prepare(sweep, report)
     table = fitting.read_sweep(sweep, using=using or (), **swept, **reading)
-    say_what_was_read(table.runs.reading)
+    terminal.say_what_was_read(table.runs.reading)
     tuning = fitting.tune(table, **target, **numbers(batch=batch), using=using or ())
     _write_report(tuning, report)
     print_answer(tuning.to_dict(), [of_tuning(tuning)], as_json)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foretrain.io import InputError
+from foretrain.io import InputError, terminal
 from foretrain.io.numbers import parse_number
-from launch.commands.options import Encoding, option, say_what_was_read, with_options
+from launch.commands.options import Encoding, option, with_options
 
 if TYPE_CHECKING:
     from fitting import Fit, Plan
@@ -183,30 +183,29 @@ def _fit(
         settings.setdefault("resamples", 0)
     read = fitting.read_runs if swept is None else read_ladder_or_sweep
     table = read(runs, **reading, **swept or {})
-    say_what_was_read((table.best_runs if isinstance(table, Sweep) else table).reading)
+    terminal.say_what_was_read((table.best_runs if isinstance(table, Sweep) else table).reading)
     return fitting.fit(table, **settings)
 
 
 def print_answer(document: dict[str, Any], parts: Iterable["Summary"], as_json: bool) -> None:
-    from foretrain.io import terminal
 
     if as_json:
         terminal.print_json(document)
         return
-    for index, part in enumerate(parts):
+    parts, is_verbose = list(parts), terminal.is_verbose()
+    for index, part in enumerate(p for p in parts if is_verbose or not p.is_aside):
         terminal.print_text("\n" * bool(index) + part.lead)
-        if part.rows:
+        if part.rows and (is_verbose or not part.lead_suffices):
             print()
             terminal.print_table(part.header, part.rows)
         if part.remarks:
             terminal.print_text("\n".join(["", *part.remarks]))
     for message in document["warnings"]:
-        if message != part.lead:
+        if message != parts[0].lead:
             terminal.warn(message)
 
 
 def _write_report(result: "Fit", path: Path | None, **contents: Any) -> None:
-    from foretrain.io import terminal
 
     if path is not None:
         result.write_report(path, **contents)
@@ -215,7 +214,7 @@ def _write_report(result: "Fit", path: Path | None, **contents: Any) -> None:
 
 def _write_config(chosen: "Plan", result: "Fit", config: str | None, out: str) -> None:
     from fitting.predict.priors import choose_kind
-    from foretrain.io import paths, terminal
+    from foretrain.io import paths
     from launch.config_files import load_config
     from scaling_study import seal, write_planned_config
     from scaling_study.planned import planned_command
@@ -240,13 +239,17 @@ def _write_config(chosen: "Plan", result: "Fit", config: str | None, out: str) -
         terminal.say(f"Wrote {out}, with the recipe of the study in {study}.")
     else:
         write_planned_config(chosen, base, out)
-        terminal.say(f"Wrote {out}, with the recipe of {name}. Check its data and its rate.")
+        terminal.say(
+            f"Wrote {out}, with the recipe of {name}. Check its data and its learning rate."
+        )
 
 
 def _with_fit(document: dict[str, Any], result: "Fit") -> dict[str, Any]:
     """Adds what a reader of any answer must know about the fit behind it."""
     about = result.to_dict()
-    warnings = list(dict.fromkeys([*document.get("warnings", ()), *result.warnings]))
+    # A misread table spoils everything, and the law's own troubles matter least.
+    ordered = *result.runs.warnings, *document.get("warnings", ()), *result.warnings
+    warnings = list(dict.fromkeys(ordered))
     shared = {key: about[key] for key in ("format_version", "law", "runs", "read")}
     diverged = [{"run": name, "reason": "looks diverged"} for name in document.get("diverged", ())]
     return document | shared | {"warnings": warnings, "left_out": about["left_out"] + diverged}
@@ -296,7 +299,7 @@ def predict(
     target = numbers(params=params, tokens=tokens, unique_tokens=unique_tokens)
     from fitting.predict import summaries
     from fitting.verbs import check_target, predict_one
-    from foretrain.io import outputs, seals, terminal
+    from foretrain.io import outputs, seals
 
     if seal:
         seals.refuse_resealing(seal)
@@ -366,7 +369,7 @@ def plan(
     as_json: Json = False,
     report: Report = None,
 ) -> None:
-    """Turn a budget, or a wanted loss or metric, into a size, data and, from a sweep, a rate."""
+    """Turn a budget, or a wanted loss or metric, into a model size and an amount of data."""
     goals = numbers(flops=flops, hours=hours, loss=loss, target=target)
     limits = numbers(max_tokens=max_tokens, unique_tokens=unique_tokens, utilisation=utilisation)
     limits |= numbers(max_params=max_params, params=params, tokens_per_param=tokens_per_param)
@@ -399,7 +402,7 @@ def collect(
     """Make a table of the finished runs in a folder, from what their trainer left."""
     keys = {k: v for k, v in locals().items() if k.endswith("_column")}
     from fitting.tables import collecting
-    from foretrain.io import outputs, terminal
+    from foretrain.io import outputs
     from foretrain.io.errors import listing
 
     if out:

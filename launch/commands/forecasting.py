@@ -7,7 +7,7 @@ import typer
 from foretrain.io import outputs, terminal
 from foretrain.io.errors import InputError, suggest
 from foretrain.io.numbers import parse_number
-from launch.commands import logs
+from launch.commands import log_answers, logs
 from launch.commands.logs import History, Logs, LossName, Options, Out, Schedule, log_options
 from launch.commands.options import Json, option, with_options
 
@@ -75,7 +75,7 @@ def forecast(
         )
     else:
         result = neuneu_jax.forecast(found, steps, at=at, history=earlier, **given)
-    logs.show(found, "forecasts", result, out, as_json)
+    logs.show(found, "forecasts", result, log_answers.of_forecast(result), out, as_json)
     if report:
         result.report(report)
         logs.wrote(report)
@@ -119,8 +119,8 @@ def rank(
         history=earlier,
         **given,
     )
-    terminal.say(f"Ranked on {result.criterion}. The probability is of ending in the best {best}.")
-    logs.show(found, "runs", result, out, as_json)
+    terminal.say(f"Ranked on {result.criterion}. The chance is that of ending in the best {best}.")
+    logs.show(found, "runs", result, log_answers.of_ranking(result, best), out, as_json)
 
 
 @app.command()
@@ -170,10 +170,11 @@ def evaluate(
             records | {"warnings": result.warnings, "read": found.reading.to_dict()}
         )
     else:
+        terminal.print_text(log_answers.of_evaluation(parts["methods"]))
         titles = ("Mean absolute error by task", "By the fifth of the run", "Over all series")
         for title, part in zip(titles, parts.values(), strict=True):
             print(f"\n{title}")
-            logs.print_rows(part, decimals=4)
+            log_answers.print_rows(part, decimals=4)
     logs.warn_and_write(result.warnings, result.predictions, out)
 
 

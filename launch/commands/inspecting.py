@@ -11,8 +11,6 @@ from launch.commands.options import Json, option, with_options
 
 app = typer.Typer()
 
-_LISTED = 30
-
 
 @app.command()
 @with_options(as_table=table_options, as_log=log_options)
@@ -32,6 +30,7 @@ def inspect(
     if as_json:
         terminal.print_json(reading.to_dict())
     else:
-        terminal.print_text("\n".join(reading.lines(_LISTED)))
+        terminal.print_text("\n".join(reading.lines(terminal.LISTED)))
+    terminal.release()
     for warning in reading.warnings:
         terminal.warn(warning)

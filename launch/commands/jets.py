@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from foretrain.io import InputError
+from foretrain.io.errors import counted
 from launch import distributed
 from launch.commands.options import (
     WITH_OVERRIDES,
@@ -22,7 +23,9 @@ from launch.commands.options import (
 )
 
 app = typer.Typer()
-jets_app = typer.Typer(help="Jets to train on.", no_args_is_help=True)
+jets_app = typer.Typer(
+    help="Get jets, look at them, and judge a tagger on them.", no_args_is_help=True
+)
 app.add_typer(jets_app, name="jets")
 
 _JETS = (
@@ -256,7 +259,8 @@ def inspect(
         terminal.warn(problem)
     if found["problems"]:
         raise InputError(
-            f"{jets} has faults, among them {found['bad_jets']:,} bad jet(s). Replace damaged "
+            f"{jets} has faults, among them {counted(found['bad_jets'], 'bad jet')}. "
+            "Replace damaged "
             "files. Training skips bad jets with --config.data.skip_bad_jets=true."
         )
 
@@ -300,6 +304,9 @@ def download(
 def _print_inspection(found: Mapping[str, Any]) -> None:
     from foretrain.io import terminal
 
+    terminal.print_text(
+        f"Found {counted(found['jets'], 'jet')} in {counted(len(found['files']), 'file')}.\n"
+    )
     groups = collections.defaultdict(list)
     for file in found["files"]:
         groups[file["format"], file["split"] or "none"].append(file["jets"])

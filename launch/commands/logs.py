@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from foretrain.io import outputs, paths, terminal
-from foretrain.io.errors import listing
-from foretrain.io.numbers import parse_number, step_text
-from launch.commands.options import Encoding, option, say_what_was_read
+from foretrain.io.errors import counted, listing
+from foretrain.io.numbers import parse_number
+from launch.commands.log_answers import print_rows
+from launch.commands.options import Encoding, option
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from foretrain.logs import Log
 
-_PRINTED_ROWS, _LEANING_RUNS = 200, 5
+_LEANING_RUNS = 5
 _reading = functools.partial(option, panel="Reading the log")
 
 Logs = Annotated[
@@ -106,7 +107,7 @@ def read(
     check_outputs(*log)
     found = read_log(log, **reading)
     check_outputs(*found.files)
-    say_what_was_read(found.loss_reading if on_loss else found.reading)
+    terminal.say_what_was_read(found.loss_reading if on_loss else found.reading)
     return found
 
 
@@ -116,7 +117,7 @@ def read_history(history: list[str] | None, reading: Options) -> "Log | None":
     from foretrain.logs.reading import read_history
 
     found = read_history(history, reading)
-    terminal.say(f"The history has {len(found.reading.runs):,} run(s).")
+    terminal.say(f"The history has {counted(len(found.reading.runs), 'run')}.")
     for warning in found.warnings:
         terminal.warn(f"In the history: {warning}")
     return found
@@ -130,31 +131,7 @@ def records_of(table: "pd.DataFrame") -> Any:
     return json.loads(table.to_json(orient="records", double_precision=15))
 
 
-def print_rows(table: "pd.DataFrame", decimals: int) -> None:
-    def text(column: str, value: Any) -> str:
-        if not isinstance(value, int | float):
-            return str(value)
-        if value != value:
-            return ""
-        if column in ("step", "end", "series"):
-            return step_text(value)
-        percent = {
-            "probability": 1,
-            "coverage": 1,
-            "ranking": 1,
-            "backtest_error": 2,
-            "horizon": 0,
-            "excess": 1,
-        }
-        return f"{value:.{percent[column]}%}" if column in percent else f"{value:.{decimals}f}"
-
-    rows = table.head(_PRINTED_ROWS).to_dict("records")
-    terminal.print_table(list(table), ([text(*cell) for cell in row.items()] for row in rows))
-    if len(table) > len(rows):
-        terminal.say(f"These are {len(rows)} of {len(table):,} rows. --out and --json have all.")
-
-
-def show(log: "Log", key: str, result: Any, out: str | None, as_json: bool) -> None:
+def show(log: "Log", key: str, result: Any, lead: str, out: str | None, as_json: bool) -> None:
     """`result` has a table and warnings, and may have notes and the runs that it leans on."""
     notes = getattr(result, "notes", [])
     leans_on: Any = getattr(result, "leans_on", ())
@@ -171,6 +148,7 @@ def show(log: "Log", key: str, result: Any, out: str | None, as_json: bool) -> N
         said = {"warnings": result.warnings, "read": log.reading.to_dict()}
         terminal.print_json({key: records_of(result.table)} | said | more)
     else:
+        terminal.print_text(f"{lead}\n")
         print_rows(result.table, decimals=3)
     warn_and_write(result.warnings, result.table, out)
 

@@ -2,14 +2,11 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from foretrain.io import InputError
-
-if TYPE_CHECKING:
-    from foretrain.io.readings import Reading
+from foretrain.io import InputError, terminal
 
 # Lets `--config.a.b=value` through to the command, which refuses any other leftover.
 WITH_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -40,34 +37,38 @@ Encoding = Annotated[
 ]
 
 
+def _verbosity(
+    verbose: Annotated[
+        bool,
+        option("Show all that was read, and every table and warning.", None, "--verbose", "-v"),
+    ] = False,
+) -> None: ...
+
+
 def with_options(**groups: Callable[..., Any]) -> Callable[[Callable[..., None]], Any]:
     """Gives a command the options of each of `groups`, after its own.
 
-    The command's argument of a group's name receives what that function returns for them.
+    The command's argument of a group's name receives what that function returns for them. Its
+    answer is printed before its messages, which `--verbose` gives in full.
     """
 
     def extend(command: Callable[..., None]) -> Any:
         shared = {name: inspect.signature(group).parameters for name, group in groups.items()}
         own = {k: p for k, p in inspect.signature(command).parameters.items() if k not in groups}
 
-        def run(**given: Any) -> None:
+        def run(verbose: bool = False, **given: Any) -> None:
             made = {n: groups[n](**{key: given[key] for key in keys}) for n, keys in shared.items()}
-            command(**{key: given[key] for key in own}, **made)
+            with terminal.answer_first(verbose):
+                command(**{key: given[key] for key in own}, **made)
 
         every = own | {key: p for parameters in shared.values() for key, p in parameters.items()}
+        every |= inspect.signature(_verbosity).parameters
         by_keyword = [p.replace(kind=p.KEYWORD_ONLY) for p in every.values()]
         vars(run)["__signature__"] = inspect.Signature(by_keyword)
         run.__name__, run.__doc__ = command.__name__, command.__doc__
         return run
 
     return extend
-
-
-def say_what_was_read(reading: "Reading") -> None:
-    from foretrain.io import terminal
-
-    for line in reading.lines():
-        terminal.say(line)
 
 
 def configured(name: str, leftovers: list[str], is_study: bool = False, **settings: Any) -> Any:
@@ -81,10 +82,12 @@ def configured(name: str, leftovers: list[str], is_study: bool = False, **settin
 
 
 def print_summary(summary: dict[str, Any]) -> None:
-    from foretrain.io import terminal
-
-    losses = {k: summary[k] for k in ("train_loss", "val_loss", "val_accuracy") if k in summary}
-    terminal.print_table(
-        ["steps", "parameters", *losses],
-        [[summary["steps"], f"{summary['params']:,}", *(f"{v or 0:.4f}" for v in losses.values())]],
+    titles = {"val_loss": "a validation loss", "val_accuracy": "an accuracy"}
+    titles["train_loss"] = "a training loss"
+    figures = [
+        f"{title} of {summary[key] or 0:.4f}" for key, title in titles.items() if key in summary
+    ]
+    terminal.print_text(
+        f"After {summary['steps']:,} steps, the model of {summary['params']:,} parameters has "
+        f"{', '.join(figures)}."
     )

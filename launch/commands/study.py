@@ -112,6 +112,7 @@ def study(
     elif "baseline" in document:
         _print_differences(document, until == "result")
     else:
+        terminal.print_text(_outcome(document) + "\n")
         header = ["target", "compute", "predicted", f"{document['level']:.0%} interval"]
         header += ["observed", "error"] if until == "result" else []
         terminal.print_table(header, map(_target_row, document["targets"]))
@@ -179,7 +180,26 @@ def _print_differences(document: Mapping[str, Any], finished: bool) -> None:
         for each in target["recipes"]
         if each["recipe"] != document["baseline"]
     ]
+    far = max(document["targets"], key=lambda target: target["flops_ratio"])
+    other = next(each for each in far["recipes"] if each["recipe"] != document["baseline"])
+    terminal.print_text(
+        f"At {far['flops_ratio']:.0f} times the compute, the sealed difference of "
+        f"{other['recipe']} from {document['baseline']} is {other['difference']:+.4f} ({header[3]} "
+        f"{other['difference_low']:+.4f} to {other['difference_high']:+.4f}).\n"
+    )
     terminal.print_table(header, rows)
+
+
+def _outcome(document: Mapping[str, Any]) -> str:
+    target = max(document["targets"], key=lambda each: each["flops_ratio"])
+    sealed = (
+        f"At {target['flops_ratio']:.0f} times the compute, the sealed loss is "
+        f"{target['predicted']:.4f} ({document['level']:.0%} interval {target['low']:.4f} to "
+        f"{target['high']:.4f})"
+    )
+    if target.get("observed"):
+        return f"{sealed}, and the run reached {target['observed']:.4f}."
+    return sealed + ", and the run diverged" * ("observed" in target) + "."
 
 
 def _target_row(target: Mapping[str, Any]) -> list[str]:

@@ -58,7 +58,7 @@ def export(
     checkpoint: Checkpoint,
     out: Annotated[str, typer.Option(help="The folder to write.")],
     format: Annotated[
-        str, typer.Option(help="safetensors, or onnx for a model.onnx as well.")
+        str, typer.Option(help="safetensors, or onnx for ONNX models as well.")
     ] = "safetensors",
     config: FamilyConfig = None,
 ) -> None:

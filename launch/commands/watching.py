@@ -7,7 +7,7 @@ import typer
 
 from foretrain.io import InputError, terminal
 from foretrain.io.numbers import parse_number
-from launch.commands import logs
+from launch.commands import log_answers, logs
 from launch.commands.logs import History, Logs, LossName, Options, Schedule, log_options
 from launch.commands.options import Json, option, with_options
 
@@ -73,15 +73,15 @@ def watch(
     if report:
         logs.wrote(report)
     while not (once or result.has_ended):
-        lines = [*result.notes, *result.warnings, *result.lines()]
-        for line in lines:
-            if line not in said:
-                terminal.say(line)
+        lines = [*result.lines(), *result.notes, *result.warnings]
+        for line in (line for line in lines if line not in said):
+            terminal.say(line)
+        terminal.release()  # Nothing is held back while it waits.
         said = lines
         time.sleep(seconds)
         try:
             result = look(pulse.noted(read_log(log, **reading)))
         except InputError as error:  # A trainer may be halfway through writing it.
             terminal.warn(f"{error} Looking again in {seconds:g} s.")
-    logs.show(result.log, "runs", result, None, as_json)
+    logs.show(result.log, "runs", result, log_answers.of_watch(result), None, as_json)
     raise typer.Exit(max(_STATUSES.get(verdict, 0) for verdict in result.table["verdict"]))

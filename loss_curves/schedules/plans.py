@@ -155,7 +155,7 @@ class Planner:
         if now >= _NEARLY * end:
             return Plan(so_far)
         if found := recognised(so_far, end):
-            self.notes[f"The rates of {{}} follow {found[0]}, which is continued."] += [run]
+            self.notes[f"The learning rates of {{}} follow {found[0]}, which goes on."] += [run]
             return Plan(so_far.then(found[1], now))
         cooled, falling = (
             so_far.then(Schedule.shaped(end, 0, start, "linear", 0).with_peak(rate), now)
@@ -164,12 +164,14 @@ class Planner:
         held = Schedule(np.r_[so_far.step, end], np.r_[so_far.rate, rate])
         if rate >= 0.995 * so_far.peak:
             self.doubts[
-                f"The rate of {{}} has not fallen yet, and is assumed to stay. {_WIDER}, such as "
+                f"The learning rate of {{}} has not fallen yet, and is assumed to stay. "
+                f"{_WIDER}, such as "
                 "constant or wsd:decay=20%."
             ] += [run]
             return Plan(held, (cooled,))
         self.doubts[
-            f"The rates of {{}} follow no known schedule, so a linear fall is assumed. {_WIDER}."
+            f"The learning rates of {{}} follow no known schedule, so a linear fall is assumed. "
+            f"{_WIDER}."
         ] += [run]
         return Plan(falling, (held,))
 

@@ -177,15 +177,14 @@ def _cautions(
     histories, names = questions.histories, questions.names
     asked, far = np.zeros((2, len(histories)), bool)
     asked[questions.series] = True
-    far[questions.series[questions.ratio > 1.05 * forecaster.tested_ratio]] = True
+    far[questions.series[questions.ratio > 1.001 * forecaster.tested_ratio]] = True
     cases = {
         f"The history is short, under {FEWEST_OBSERVATIONS} evaluations, for {{}}. Such a forecast "
-        "is mostly what other runs did.": histories.count < FEWEST_OBSERVATIONS,
-        "Still at chance: {}. When a task will take off cannot be seen in its score.": at_chance(
-            histories, names, log
-        ),
+        "is mostly what other runs did. Ask again later.": histories.count < FEWEST_OBSERVATIONS,
+        "Still at chance: {}. When a task will take off cannot be seen in its score. Try "
+        "--on loss.": at_chance(histories, names, log),
         f"The horizon is beyond what was tested, {forecaster.tested_ratio:g} times the last "
-        "observed step, for {}. Expect the band to be too narrow.": far,
+        "observed step, for {}. The band may be too narrow: ask again later.": far,
     }
     return [
         message.format(listing(names[rows & asked]))

@@ -10,7 +10,7 @@ import pandas as pd
 from fitting.stats import intervals
 from fitting.stats.best import probability_of_being_best
 from foretrain.io import paths
-from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.errors import InputError, counted, listing, suggest
 from foretrain.io.numbers import Number, as_number, step_text
 from foretrain.io.tables import TableLike
 from foretrain.logs import Log, LogLike
@@ -98,7 +98,8 @@ def rank(
     runs = pd.Index(rows["run"].unique(), name="run")
     if not 1 <= best < len(runs) + len(diverged):
         raise InputError(
-            f"{log.source} has {len(runs) + len(diverged)} run(s) to rank, and --best is {best}. "
+            f"{log.source} has {counted(len(runs) + len(diverged), 'run')} to rank, and "
+            f"--best is {best}. "
             "Give more runs than that, and a --best of at least 1."
         )
     stated = planner.stated_ends(log, [*runs, *diverged])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from foretrain.io import InputError, paths
+from foretrain.io.errors import counted
 from particlevit_jax.jets.faults import plausibility_warnings
 from particlevit_jax.jets.files import list_files
 from particlevit_jax.jets.formats import as_labels
@@ -51,7 +52,9 @@ def from_four_vectors(
     arrays = {k: awkward.Array(v) for k, v in (given | impact).items() if v is not None}
     for name, array in arrays.items():
         if array.ndim != 2:
-            raise InputError(f"{name} has {array.ndim} dimension(s). Give (jets, particles).")
+            raise InputError(
+                f"{name} has {counted(array.ndim, 'dimension')}. Give (jets, particles)."
+            )
     slots = awkward.to_numpy(awkward.num(arrays["energy"]))
     flat = {}
     for name, array in arrays.items():

@@ -17,7 +17,7 @@ from rich.filesize import decimal
 
 import foretrain
 from foretrain.io import InputError, paths, terminal
-from foretrain.io.errors import suggest
+from foretrain.io.errors import counted, suggest
 from particlevit_jax.jets.files import SPLITS
 
 _ZENODO = "https://zenodo.org"
@@ -65,7 +65,7 @@ def download(
         raise InputError(f"The server lists no files for {name}. Try a --mirror.")
     missing = [remote for remote in remotes if not (folder / remote.name).exists()]
     terminal.say(
-        f"{name} is {_size(remotes)} in {len(remotes)} file(s), of which {folder} lacks "
+        f"{name} is {_size(remotes)} in {counted(len(remotes), 'file')}, of which {folder} lacks "
         f"{_size(missing)}." + ("" if remotes[0].md5 else " No checksums are published for it.")
     )
     if missing and not confirm():

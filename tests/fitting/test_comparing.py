@@ -88,7 +88,7 @@ def test_the_command_prints_the_same_whatever_the_order_and_case(table, compared
     for ours, theirs in zip(answer["recipes"], compared.recipes, strict=True):
         for key in ("loss", "low", "high", "difference", "difference_low", "difference_high"):
             assert ours[key] == pytest.approx(getattr(theirs, key), rel=0.01)
-    assert "validation sets or tokenisers" in answer["warnings"][0]
+    assert "tokenisers" not in str(answer["warnings"])  # Nothing here suggests that they differ.
     assert sum(each["probability_best"] for each in answer["recipes"]) == pytest.approx(1)
 
 
@@ -188,7 +188,7 @@ def test_a_tie_is_said_and_names_stay_text(table, command, tmp_path):
         (lambda t: t, OPTIONS[:4], "--params and --tokens"),
         (lambda t: t, [*OPTIONS, "--better", "higher"], "describes a --metric"),
         (lambda t: t.rename(columns={"loss": "core"}), OPTIONS, "name it with --metric"),
-        (lambda t: t[:15], OPTIONS, "1 value(s)"),
+        (lambda t: t[:15], OPTIONS, "1 value of"),
         (lambda t: t.assign(recipe=t.recipe.mask(t.index == 3)), OPTIONS, "row 5, column 'recipe'"),
         (lambda t: t.assign(x=t.index % 2 + 1), [*OPTIONS, "--metric", "x"], "--better higher"),
     ],

@@ -169,4 +169,4 @@ def test_what_is_not_a_row_of_values_is_listed(tmp_path):
     table = read_table(path, expect=["x"])
     assert table.numbers("y").tolist() == [2, 5]
     assert [name for name, _ in table.left_out] == ["the last line, 6", "row 4"]
-    assert "row(s) 1, above" in table.notes[0] and "column(s) 3" in table.notes[1]
+    assert "row 1, above" in table.notes[0] and "column 3" in table.notes[1]

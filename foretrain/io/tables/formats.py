@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import pandas as pd
 
-from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.errors import InputError, listing, named, suggest
 from foretrain.io.numbers import readings
 from foretrain.io.tables import stray_rows
 
@@ -76,7 +76,7 @@ def _no_header(source: str) -> InputError:
 
 def _above_the_header(rows: Sequence[Sequence[object]]) -> list[str]:
     filled = [n for n, row in enumerate(rows, 1) if any(str(cell or "").strip() for cell in row)]
-    return [f"Passed over row(s) {listing(filled)}, above the header."] if filled else []
+    return [f"Passed over {named('row', filled)}, above the header."] if filled else []
 
 
 def _without_blank_rows(frame: pd.DataFrame) -> pd.DataFrame:
@@ -159,7 +159,7 @@ def _rows(
     except csv.Error as error:  # A cell beyond the module's limit of 128 kB.
         raise stray_quote() from error
     if tall:
-        cells.notes.append(f"A quoted cell has several lines in row(s) {listing(tall)}.")
+        cells.notes.append(f"A quoted cell has several lines in {named('row', tall)}.")
 
 
 def read_delimited(
@@ -228,11 +228,14 @@ def read_json_lines(text: IO[str], source: str, max_rows: int | None) -> Cells:
             record = item if is_array else json.loads(item)
             if not isinstance(record, dict):
                 raise InputError(f"{source}, row {number} is not an object. Write one {{…}} a row.")
+            _refuse_trainer_state(record, source)
             records[number] = dict(flatten(record))
             if is_array or "\\ud" in item.lower():  # JSON can spell half of a character.
                 json.dumps(record, ensure_ascii=False).encode()
             check_size(source, len(records), max_rows)
     except json.JSONDecodeError as error:
+        if not (is_array or records):
+            _refuse_one_object(text, source)
         if is_array or not records or item.endswith("\n"):
             raise InputError(
                 f"{source}, line {number or error.lineno} is not valid JSON ({error.msg}). "
@@ -241,6 +244,28 @@ def read_json_lines(text: IO[str], source: str, max_rows: int | None) -> Cells:
         left_out.append((f"the last line, {number}", stray_rows.HALF_WRITTEN))
     frame = pd.DataFrame(list(records.values()), index=list(records), dtype=object)
     return Cells(frame, left_out=left_out)
+
+
+def _refuse_trainer_state(record: dict[str, Any], source: str) -> None:
+    if isinstance(record.get("log_history"), list):
+        raise InputError(
+            f"{source} is a Trainer state: the log of one run, and no table. Give it to `forecast` "
+            "or `watch`, or give a folder of several runs in place of a table."
+        )
+
+
+def _refuse_one_object(text: IO[str], source: str) -> None:
+    """Spread over several lines, it is valid JSON, though no line is."""
+    text.seek(0)
+    try:
+        document = json.load(text)
+    except ValueError:
+        return
+    _refuse_trainer_state(document, source)
+    raise InputError(
+        f"{source} is one JSON object, and no table. Write an object for each row, one a line or "
+        "in an array."
+    )
 
 
 def numbered(frame: pd.DataFrame) -> pd.DataFrame:

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.errors import InputError, named, suggest
 from foretrain.io.numbers import readings
 from foretrain.io.paths import PathLike, as_path, reading, write_text
 from foretrain.io.tables import formats, stray_rows
@@ -200,7 +200,7 @@ def read_table(
     frame = cells.frame.set_axis(titles, axis=1)
     if untitled := [i for i, title in enumerate(titles) if not title]:
         if filled := [i + 1 for i in untitled if any(frame.iloc[:, i].dropna().astype(str) != "")]:
-            cells.notes.append(f"Passed over column(s) {listing(filled)}, with no title.")
+            cells.notes.append(f"Passed over {named('column', filled)}, with no title.")
         frame = frame.iloc[:, [i for i, title in enumerate(titles) if title]]
     is_cut = cells.last_cell_is_cut and bool(titles[-1])
     table = Table(name, frame, cells.separator, tuple(cells.left_out), tuple(cells.notes), is_cut)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from foretrain.io import kinds
-from foretrain.io.errors import InputError, listing, suggest
+from foretrain.io.errors import InputError, counted, listing, suggest
 from foretrain.logs import names
 from foretrain.logs.records import Basis, Records, as_logged, number_in
 
@@ -150,7 +150,8 @@ def add_evaluations(records: Records, evaluations: list[Evaluation]) -> None:
         *columns, bases = map(list, zip(*own, strict=True))
         records.add(*columns, origin=folder, basis=bases)
     if used := collections.Counter(filter(None, chosen.values())).most_common():
-        records.notes.append(f"Metrics: {listing(f'{k} for {n} task(s)' for k, n in used)}.")
+        each = (f"{metric} for {counted(tasks, 'task')}" for metric, tasks in used)
+        records.notes.append(f"Metrics: {listing(each)}.")
     records.planned_end |= {runs[e.model]: e.planned_end for e in evaluations if e.planned_end}
 
 

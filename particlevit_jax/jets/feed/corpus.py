@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from foretrain.io import InputError, terminal
-from foretrain.io.errors import listing
+from foretrain.io.errors import counted, listing
 from particlevit_jax.jets import index
 from particlevit_jax.jets.faults import find_faults, mask_bad_jets
 from particlevit_jax.jets.feed import prepared
@@ -75,7 +75,7 @@ class Corpus:
     def prepare_required(self) -> None:
         """The files whose format cannot give a block at a time."""
         if slow := [e for e in self.entries if e.must_be_prepared and not e.is_prepared]:
-            terminal.say(f"Decoding {len(slow):,} file(s) into {index.cache_folder()}.")
+            terminal.say(f"Decoding {counted(len(slow), 'file')} into {index.cache_folder()}.")
             prepared.prepare_all(slow)
 
     def read(self, pieces: np.ndarray) -> list[Jets]:

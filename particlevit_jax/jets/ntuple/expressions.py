@@ -21,7 +21,7 @@ import numpy as np
 import simpleeval
 
 from foretrain.io import InputError
-from foretrain.io.errors import listing, suggest
+from foretrain.io.errors import counted, listing, suggest
 from particlevit_jax.jets.ntuple import lists
 from particlevit_jax.jets.ntuple.branches import fill_missing
 from particlevit_jax.jets.ntuple.description import MissingBranchError
@@ -43,7 +43,7 @@ def _number(value: Any) -> Any:
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(*values: Any) -> Any:
         if len(values) != getattr(function, "nin", len(values)):  # NumPy would write to the last.
-            raise TypeError(f"it takes {function.nin} argument(s)")  # type: ignore[attr-defined]
+            raise TypeError(f"it takes {counted(function.nin, 'argument')}")  # type: ignore[attr-defined]
         return function(*map(_number, values))
 
     return apply
