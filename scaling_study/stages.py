@@ -316,7 +316,7 @@ class Study(Staged):
         outcomes = {job.name: job.outcome(self.workdir) for job in jobs}
         if unfinished := [name for name, outcome in outcomes.items() if outcome is None]:
             raise UnfinishedError(
-                f"{self.workdir} has {counted(len(unfinished), 'unfinished run')}, such as "
+                f"{self.workdir} has not finished {counted(len(unfinished), 'run')}, such as "
                 f"{unfinished[0]}. Repeat one with --run NAME, or run the study again."
             )
         return outcomes

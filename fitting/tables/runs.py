@@ -119,7 +119,7 @@ class Runs:
         return Reading(
             self.source,
             "runs",
-            f"Read {counted(len(self), 'run')}",
+            f"Took {counted(len(self), 'run')}",
             list(self.names),
             self.quantities,
             self.left_out,

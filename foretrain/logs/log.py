@@ -66,7 +66,7 @@ class Log:
         return Reading(
             self.source,
             "log",
-            f"Read {count:,} series of {counted(len(runs), 'run')}",
+            f"Took {count:,} series of {counted(len(runs), 'run')}",
             runs,
             quantities,
             [(n, why) for why, found in self.left_out.items() for n in found if n not in kinds],

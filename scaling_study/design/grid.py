@@ -103,7 +103,7 @@ class Grid:
         if len(self.cells) < _FEWEST_CELLS or len({cell.size for cell in self.cells}) < 2:
             raise InputError(
                 f"The ladder has {len(self.cells)} cells, and the law needs {_FEWEST_CELLS}, of "
-                "two sizes or more. Raise the budget, add sizes or budgets, or loosen "
+                "two sizes or more. Raise config.study.budget, add sizes or budgets, or loosen "
                 f"min_steps and max_{self.trainer.unit}."
             )
         if (count := len(self.cells) * self._study.repeats) > _MOST_RUNS:

@@ -5,9 +5,10 @@ import itertools
 import math
 import statistics
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 import fitting
@@ -56,7 +57,7 @@ class Design:
     def repeat(self, cell: Cell, number: int, rule: Rule, **options: Any) -> Run:
         return self.run(f"{self.grid.name(cell)}_r{number}", cell, rule, LADDER, **options)
 
-    def target_cells(self, fit: fitting.Fit | None = None) -> list[Cell]:
+    def target_cells(self, fit: fitting.Fit | Callable[..., float] | None = None) -> list[Cell]:
         """A target without a size takes that of the lowest predicted loss, or else the guess."""
         grid, cells = self.grid, []
         for target in self.settings.targets:
@@ -68,12 +69,12 @@ class Design:
                     f"No size can spend {target:g} FLOPs within min_steps and "
                     f"max_{self.trainer.unit}. Loosen those, or add sizes."
                 )
-            runs = grid.as_runs(options, fit.runs) if fit else None
-            best = (
-                fit.predictor.loss(runs.params, runs.tokens, runs.variables).argmin()
-                if fit and runs
-                else 0
-            )
+            best = 0
+            if isinstance(fit, fitting.Fit):
+                runs = grid.as_runs(options, fit.runs)
+                best = fit.predictor.loss(runs.params, runs.tokens, runs.variables).argmin()
+            elif fit:  # The loss, from the parameters and the data.
+                best = int(np.argmin([fit(grid.params(c.size), grid.data(c)) for c in options]))
             cells.append(options[best])
         if len(set(map(grid.name, cells))) < len(cells):
             raise InputError("Two of config.study.targets are the same run. Remove one.")

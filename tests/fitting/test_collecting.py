@@ -165,7 +165,7 @@ def test_a_sealed_prediction_is_watched_to_its_end_and_cannot_be_changed(
     pd.DataFrame({"step": steps, "val_loss": row["loss"] * (steps / 1000) ** -0.1}).to_csv(
         log := tmp_path / "log.csv"
     )
-    watch = ["watch", log, "--to", 1000, "--prediction", seal]
+    watch = ["watch", log, "--to", 1000, "--prediction", seal, "--report", tmp_path / "w.html"]
     assert "0.0% off, inside its interval" in foretrain(*watch).err
     row["high"] *= 2
     seal.write_text(json.dumps(sealed))

@@ -147,7 +147,7 @@ def test_recipes_of_other_sizes_and_costs_are_compared_at_equal_compute(table, t
     comparison = fitting.compare(both, "recipe", flops=1e21)
     own = comparison["sparse"]
     assert 3 * own.params * own.tokens == pytest.approx(1e21)
-    assert own.compute_multiplier == pytest.approx(2, rel=0.1) and "moved" in comparison.warnings[1]
+    assert own.compute_multiplier == pytest.approx(2, rel=0.1) and "moved" in comparison.warnings[0]
 
 
 def test_a_gap_that_slopes_with_size_cannot_run_away_with_a_budget(true_loss):

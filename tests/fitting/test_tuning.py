@@ -161,7 +161,9 @@ def test_a_plan_on_a_sweep_has_size_data_rate_and_batch(sweep, command, true_los
 
 def test_the_page_and_the_text_give_the_setting(sweep, tuned, command, tmp_path):
     result = command(sweep, *OPTIONS, "--report", page := tmp_path / "page.html")
-    assert f"a rate of {tuned.lr:.3g}" in result.out and f"{tuned.lr:.3g}" in page.read_text()
+    assert (
+        f"a learning rate of {tuned.lr:.3g}" in result.out and f"{tuned.lr:.3g}" in page.read_text()
+    )
     assert not re.search(r'(src|href)="(?!data:)', page.read_text())
 
 

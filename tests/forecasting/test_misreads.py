@@ -390,7 +390,7 @@ def test_every_answer_says_what_was_read(write, foretrain, tmp_path):
     assert alone["left_out"] == [{"name": "lr", "reason": "bookkeeping"}]
     for command in ("forecast", "rank"):
         assert json.loads(foretrain(command, path, "--to", 4000, "--json").out)["read"] == alone
-        shown = foretrain(command, path, "--to", 4000)
+        shown = foretrain(command, path, "--to", 4000, "--verbose")
         assert shown.err.startswith(foretrain("inspect", path).out) and r"a\x1b[2J" in shown.out
         assert not {"\x1b", "\x9b"} & set(shown.out + shown.err)
     assert "\x1b" not in foretrain("forecast", path, "--to", 1).err

@@ -43,7 +43,7 @@ def test_the_first_line_is_the_answer_with_its_interval(command, monkeypatch, ca
         cli.main()
     said = capsys.readouterr().out
     assert re.fullmatch(r"[\w-]+,? .* \(80% interval \S+ to \S+\).*\.", said.splitlines()[0])
-    assert "Read " in said and not re.search(r"\(s\)|q10|_low|Warning", said)
+    assert "Took " in said and not re.search(r"\(s\)|q10|_low|Warning", said)
 
 
 def test_three_warnings_are_shown_and_what_was_left_out_is_counted(foretrain, tmp_path):

@@ -92,7 +92,7 @@ def test_a_study_requeues_only_its_preempted_task_and_repeats_only_its_failed_on
     wait_for(lambda: list(tmp_path.glob("study/runs/w12*c1.2e09*/run.json")))
     cluster("scancel", "--signal=TERM", f"{jobs['ladder']}_5.0")
     output = drain(cluster, tmp_path)
-    assert "saved at step" in output and "1 unfinished run" in output
+    assert "saved at step" in output and "not finished 1 run," in output
     starts = [line.split() for line in (tmp_path / "starts").read_text().splitlines()]
     assert sorted(start[0] for start in starts if len(start) == 2) == list("0123455")
     assert {start[-1] for start in starts} == {"node1", "node2"}

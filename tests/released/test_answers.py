@@ -82,7 +82,7 @@ def test_the_answer_is_the_released_one(question, answer):
 @pytest.mark.parametrize("question", CORRECTED)
 def test_a_corrected_answer_agrees_with_the_released_one(question, answer):
     found, released = answer(question), ANSWERS[question]
-    assert fields(released) <= fields(found)
+    assert fields(released) <= fields(found) | {(key,) for key in found}  # A list may be empty.
     by_law = found["predictor"].endswith("law")
     same = INDEPENDENT_OF_THE_PRIOR | ({"loss", "params", "tokens"} if by_law else set())
     changed = changes(question, found)
