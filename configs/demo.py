@@ -2,7 +2,7 @@
 
     foretrain study --config demo --workdir runs/demo
 
-A few minutes on two cores. docs/study.md has its time, and its errors over six seeds.
+A few minutes on two cores. docs/evidence.md has its time, and its errors over six seeds.
 """
 
 from ml_collections import ConfigDict

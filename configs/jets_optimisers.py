@@ -2,7 +2,7 @@
 
     foretrain study --config jets_optimisers --workdir runs/optimisers
 
-docs/decisions.md has its time and its result.
+docs/evidence.md has its time and its result.
 """
 
 from ml_collections import ConfigDict

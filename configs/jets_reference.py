@@ -2,7 +2,7 @@
 
     foretrain study --config jets_reference --workdir runs/reference
 
-It needs the `sim` extra, and writes its jets to simulated/. docs/reference-study.md has its time
+It needs the `sim` extra, and writes its jets to simulated/. docs/evidence.md has its time
 and its result. The chain from law to loss to tagger is the paper's. Every setting is ours.
 """
 

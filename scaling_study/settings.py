@@ -18,16 +18,16 @@ def layout_settings(unit: str) -> dict[str, Any]:
         "budget": 0.0,  # FLOPs, for everything that is trained before the law is fitted.
         "slices": 7,
         "decades": 2.0,  # From the cheapest slice to the most expensive.
-        "budgets": (),
-        "per_slice": 5,  # The sizes of a slice: those nearest ...
-        f"{unit}_per_parameter": 30.0,  # ... this guess at the best one, ...
-        "min_steps": 256,  # ... that take neither too few steps nor too much data.
-        f"max_{unit}": 10**12,
+        "budgets": (),  # The FLOPs of each slice, in place of the three keys above.
+        "per_slice": 5,  # The sizes in a slice.
+        f"{unit}_per_parameter": 30.0,  # A guess, around which those sizes lie.
+        "min_steps": 256,  # Of any run.
+        f"max_{unit}": 10**12,  # Of any run.
         "repeats": 1,  # Runs per cell, each with its own seed.
-        "rounds": 2,  # Of widening slices whose best size is at their edge, and repeating ...
-        "noise": 0.004,  # ... cells whose loss is less certain than this fraction.
-        "narrow": False,  # Or rounds spend most of the budget where it narrows the interval, ...
-        "reach": 10.0,  # ... on runs that are at least this many times cheaper than the targets.
+        "rounds": 2,  # Of further runs, which extend slices and repeat noisy cells.
+        "noise": 0.004,  # A cell is repeated if its loss is less certain than this fraction.
+        "narrow": False,  # Or rounds spend most of the budget where it narrows the interval.
+        "reach": 10.0,  # Such runs are at least this many times cheaper than the targets.
         "branches": False,  # Train each size once, and branch into cooldowns for its cells.
         # config.optimiser.learning_rate holds at this width and amount of data, and changes
         # by these powers of them. Tuning starts from this rule.
@@ -53,8 +53,8 @@ def default_settings(family: FamilyLike) -> ConfigDict:
         {
             **layout_settings(family.unit),
             # A size is the family's `size_keys`, such as (width, depth, heads).
-            "sizes": (),  # To choose from. By default, the family's for widths 6 to 2048 ...
-            "head_length": 8,  # ... with heads of about this length.
+            "sizes": (),  # To choose from. By default, the family's for widths 6 to 2048.
+            "head_length": 8,  # Of those default sizes, roughly.
             "total_decay": 1.0,  # Rate times weight decay, summed over a run.
             "evaluations": 20,  # In each run, for NeuNeu to watch; 0 evaluates only at the end.
             "forecaster_steps": 3000,  # Of a NeuNeu that learns from the ladder; 0 trains none.

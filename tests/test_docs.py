@@ -1,5 +1,9 @@
-"""Runs the `sh` and `python` blocks of the manual, and parses the commands of its `bash` blocks."""
+"""Runs the `sh` and `python` blocks of the manual, and parses the commands of its `bash` blocks.
 
+A `text` block is output of the block before it.
+"""
+
+import os
 import re
 import runpy
 import shlex
@@ -17,7 +21,11 @@ from launch.commands.options import configured
 from particlevit_jax.jets import sample
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/tutorials/*")),
+]
 
 
 def blocks(page):
@@ -26,13 +34,15 @@ def blocks(page):
 
 def commands(block):
     lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines())
-    return [line for line in lines if line]
+    return [line[: line.index(">")] if ">" in line else line for line in lines if line]
 
 
 def cut_short(command, small_study):
     if command[0] == "demo":
         return [*command, *small_study[2:], "--workers", 1]
-    if command[0] in ("fit", "backtest", "predict", "plan"):
+    if command[0] == "study":
+        return [*command, "--config.budget=4e10", "--config.targets=6e10", "--config.rounds=0"]
+    if "--law" in command or ("--report" in command and command[0] == "plan"):
         return [*command, "--resamples", 20]
     trains = command[0] in ("train", "finetune")
     return (
@@ -49,22 +59,29 @@ def test_the_examples_run(page, foretrain, small_study, tmp_path, monkeypatch):
         jets = particlevit_jax.read_jets(sample.folder() / "val.npz").take(np.arange(0, 21_000, 10))
         Path("sample").mkdir()
         np.savez("sample/jets.npz", **sample.encode(jets, "abcdef"))
+    said, trains = "", any(part in page.name for part in ("trainer", "tagger"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     for language, block in blocks(page):
+        if language == "text":  # Training was cut short, so its figures differ.
+            shown, real = (re.sub(r"[\d.,]+", "0", t) if trains else t for t in (block, said))
+            assert set(shown.splitlines()) - {"…"} <= set(real.splitlines()), said
+        said = ""
         if language == "python":
             exec(block, {})
         for program, *command in commands(block) if language == "sh" else ():
             if program == "python":
-                trains = any(part.startswith("--config.") for part in command)
-                short = ["--config.data.validation_jets=256"] if trains else []
-                monkeypatch.setattr(sys, "argv", [*command, *short])
+                monkeypatch.setattr(sys, "argv", command)
                 runpy.run_path(command[0], run_name="__main__")
             else:
                 result = foretrain(*cut_short(command, small_study))
                 assert (program, result.status) == ("foretrain", 0), (command, result.err)
+                said += result.out + result.err
+                assert page.name != "README.md" or "Warning" not in said
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_that_need_data_or_a_cluster_parse(page):
+def test_commands_that_need_data_or_a_cluster_parse(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
     lines = [c for language, block in blocks(page) if language == "bash" for c in commands(block)]
     pending = [line[1:] for line in lines if line[0] == "foretrain"]
     while pending:
@@ -74,7 +91,8 @@ def test_commands_that_need_data_or_a_cluster_parse(page):
         options = command.make_context("foretrain", arguments)
         pending += [list(options.params["command"])] if "command" in options.params else []
         if options.params.get("config"):
-            assert configured(options.params["config"], options.args).is_locked
+            config = configured(options.params["config"], options.args, command.name == "study")
+            assert config.is_locked or config.command
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -85,3 +103,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles}
+
+
+def test_the_reference_is_that_of_the_source():
+    for name, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]().items():
+        assert (ROOT / "docs" / "reference" / name).read_text() == text, "Run docs/generate.py."

@@ -29,9 +29,9 @@ def default_config() -> ConfigDict:
             "init_from": "",  # A checkpoint to take the first weights from.
             "optimiser": {
                 "name": "adamw",  # Or "muon": Muon on the blocks' matrices, AdamW on the rest.
-                "learning_rate": 1e-3,
-                "head_multiplier": 1.0,  # Of the rate, for the layer called `head`.
-                "weight_decay": 0.0,  # Times the rate, each step.
+                "learning_rate": 1e-3,  # The peak.
+                "head_multiplier": 1.0,  # Of the learning rate, for the layer `head`.
+                "weight_decay": 0.0,  # Times the learning rate, each step.
                 "decay_all": False,  # Also decay biases and gains.
                 "beta1": 0.9,  # Muon's momentum too.
                 "beta2": 0.98,
@@ -40,18 +40,18 @@ def default_config() -> ConfigDict:
                 "warmup": 0.05,  # Fraction of the run.
                 "cooldown": 1.0,  # Fraction of what follows the warm-up; 0 is a constant rate.
                 "start_rate": 0.0,  # Fractions of the peak rate.
-                "end_rate": 0.0,
+                "end_rate": 0.0,  # Likewise.
             },
             "evaluation": {
                 "every": 0,  # Steps. The last step is always evaluated.
                 "keep_best": False,  # The run's model is then the one of lowest validation loss.
             },
             "mesh": {
-                "slices": 1,  # The devices left over by these three are data-parallel.
-                "fsdp": 1,
-                "tensor": 1,
+                "slices": 1,  # Of a TPU. Devices that these three leave are data-parallel.
+                "fsdp": 1,  # Devices that share out the weights and the optimiser's state.
+                "tensor": 1,  # Devices of one host that split each layer.
                 "accumulation": 1,  # Parts that a step's batch is computed in, to save memory.
-                "steps_per_dispatch": 1,
+                "steps_per_dispatch": 1,  # Steps in one call, for small models.
                 "readers": -1,  # Processes that make batches. -1 is up to 8 beside accelerators.
                 "device_memory": 0.0,  # Bytes that a study's runs must fit; 0 asks the device.
             },
@@ -59,7 +59,7 @@ def default_config() -> ConfigDict:
                 "every_steps": 0,
                 "every_seconds": 600.0,
                 "at_end": True,
-                "keep": 2,
+                "keep": 2,  # Of the latest checkpoints.
                 "keep_every": 0,  # Checkpoints at multiples of this step are never deleted.
                 "keep_steps": (),  # Nor are those at these steps.
             },

@@ -223,7 +223,8 @@ def _write_config(chosen: "Plan", result: "Fit", config: str | None, out: str) -
     if (study / seal.RECORD).exists():
         if command := planned_command(chosen, study):
             terminal.say(
-                f"A study of a command has no config to write. This trains the plan:\n{command}"
+                "A study of a command has no config to write. This spends the budget on the "
+                f"nearest of its sizes:\n{command}"
             )
             return
     elif config is None and choose_kind(result.runs, result.prior) == "language":

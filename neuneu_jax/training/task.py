@@ -41,8 +41,8 @@ def default_config() -> ConfigDict:
         "validation": 0.05,  # The fraction of samples.
         # For the relative variant, and the first for LC-PFN too.
         "episodes": 150_000,  # Examples, drawn once at the start.
-        "invented": 0.7,  # The fraction of them that come from a prior,
-        "lcpfn_share": 0.35,  # and of those, from LC-PFN's and not from ours.
+        "invented": 0.7,  # The fraction of them that come from a prior.
+        "lcpfn_share": 0.35,  # Of those, the share from LC-PFN's prior and not from ours.
         "distortion": 2.0,  # How much real runs are stretched and shifted; 0 is not at all.
         "base": SHIPPED,  # The forecaster that the siblings variant learns to correct.
     }

@@ -18,27 +18,37 @@ from scaling_study.trainers.processes import placeholders
 # Each key's default, and for a number its range.
 _NUMBERS: dict[str, tuple[Any, float, float]] = {
     "tokens_per_step": (None, 1, 1e12),
-    "budget": (None, 1, 1e30),
-    "lr": (1e-3, 1e-12, 1e3),
-    "warmup": (0.05, 0, 1e9),
-    "sequence_length": (1, 1, 1e9),
-    "batch": (0, 0, 1e12),
+    "budget": (None, 1, 1e30),  # FLOPs, for the whole ladder.
+    "lr": (1e-3, 1e-12, 1e3),  # A guess for the smallest size.
+    "warmup": (0.05, 0, 1e9),  # A share of the run, or steps.
+    "sequence_length": (1, 1, 1e9),  # {batch} is tokens_per_step over this.
+    "batch": (0, 0, 1e12),  # Or give {batch} itself.
     "seed": (0, 0, 2**31),
-    "gpus": (1, 0, 1024),
-    "retries": (1, 0, 100),
-    "slices": (5, 2, 100),
-    "decades": (1.5, 0.1, 10),
-    "per_slice": (4, 1, 100),
-    "rounds": (2, 0, 10),
-    "repeats": (1, 1, 100),
-    "reach": (10.0, 1, 1e6),
-    "tokens_per_parameter": (20.0, 1e-6, 1e9),
-    "min_steps": (0, 0, 1e12),
-    "max_tokens": (10**16, 1, 1e18),
+    "gpus": (1, 0, 1024),  # For each run. A size may have its own.
+    "retries": (1, 0, 100),  # Of a run that crashes.
+    "slices": (5, 2, 100),  # Of equal compute, in the first ladder.
+    "decades": (1.5, 0.1, 10),  # From the cheapest slice to the most expensive.
+    "per_slice": (4, 1, 100),  # Sizes.
+    "rounds": (2, 0, 10),  # Of further runs, where they narrow the interval most.
+    "repeats": (1, 1, 100),  # Seeds for each run of the first ladder.
+    "reach": (10.0, 1, 1e6),  # Every run is at least this many times cheaper than the targets.
+    "tokens_per_parameter": (20.0, 1e-6, 1e9),  # A guess at the best balance.
+    "min_steps": (0, 0, 1e12),  # Of any run.
+    "max_tokens": (10**16, 1, 1e18),  # Of any run.
 }
-_OTHERS: dict[str, Any] = {"command": "", "loss": "", "time": "", "prior": "", "wait": True}
-_OTHERS |= {"targets": [], "sizes": [], "variants": [], "pattern": [], "with": []}
-_OTHERS["tuning"] = [0.25, 0.5, 1.0, 2.0, 4.0]
+_OTHERS: dict[str, Any] = {
+    "command": "",  # It runs in the file's folder. Without one, you start the runs.
+    "sizes": [],  # Each has params, perhaps flops_per_token, and any keys for the command.
+    "targets": [],  # FLOPs, or tables of flops and the keys of a size.
+    "loss": "",  # Its name, if the runs log several.
+    "pattern": [],  # Regular expressions that find it in plain text.
+    "tuning": [0.25, 0.5, 1.0, 2.0, 4.0],  # The factors of lr to try.
+    "time": "",  # A run's limit on Slurm. A size may have its own.
+    "variants": [],  # Each has a name, and its own command, lr or values for the command.
+    "with": [],  # Keys of the sizes that are further variables.
+    "prior": "",  # "language" or "general". By default the table's units choose.
+    "wait": True,  # For runs that you start yourself. Or stop, to be run again later.
+}
 _LAYOUT = (
     "budget slices decades per_slice rounds repeats reach tokens_per_parameter min_steps "
     "max_tokens prior"
