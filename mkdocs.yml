@@ -13,6 +13,7 @@ theme:
   name: readthedocs
   highlightjs: false  # The site loads nothing from the network.
   navigation_depth: 2
+  sticky_navigation: false  # Or the search box scrolls out of sight.
 extra_css: [site.css]
 markdown_extensions:
   - toc: {permalink: true}

@@ -113,7 +113,10 @@ def described(name, value, level):
         listed = ", ".join(f"`{field.name}`" for field in fields if field.name[0] != "_")
         own = (c for c in value.__mro__[::-1] if c.__module__.partition(".")[0] in PACKAGES)
         methods = {
-            n: m for c in own for n, m in vars(c).items() if n[0] != "_" and inspect.isfunction(m)
+            n: m
+            for c in own
+            for n, m in vars(c).items()
+            if n[0] != "_" and inspect.isfunction(m) and m.__doc__
         }
         parts = [described(f"{value.__name__}.{n}", m, level + 1) for n, m in methods.items()]
         return "\n\n".join(

@@ -119,7 +119,7 @@ def rank(
         history=earlier,
         **given,
     )
-    terminal.say(f"Ranked on {result.criterion}. The chance is that of ending in the best {best}.")
+    terminal.say(f"Ranked on {result.criterion}.")
     logs.show(found, "runs", result, log_answers.of_ranking(result, best), out, as_json)
 
 

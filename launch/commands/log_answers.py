@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from foretrain.io import terminal
-from foretrain.io.errors import counted, listing
+from foretrain.io.errors import listing
 from foretrain.io.numbers import step_text
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def of_forecast(result: Any) -> str:
             f"{step_text(row.step)} may be anywhere from {row.q10:.3f} to {row.q90:.3f}."
         )
     band, runs = _band(row.q50, row.q10, row.q90), table["run"].nunique()
-    highest = f", with the {'lowest' if is_loss else 'highest'} forecasts of {runs:,} runs,"
+    highest = f", with the {'lowest' if is_loss else 'highest'} forecast of {runs:,} runs,"
     figure = f"a loss of {band}" if is_loss else f"{band} on {row.task}"
     return f"{row.run}{highest * (runs > 1)} should reach {figure} at step {step_text(row.step)}."
 
@@ -96,9 +96,13 @@ def of_watch(result: Any) -> str:
     table = result.table
     if len(table) > 1:
         groups = table.groupby("verdict")["run"]
-        order = sorted(groups.groups, key=lambda v: (v not in ("diverged", "off track"), v))
-        verdicts = (f"{verdict}: {listing(groups.get_group(verdict), 3)}" for verdict in order)
-        return f"Of {counted(len(table), 'run')}, these are {'; '.join(verdicts)}."
+        order = sorted(
+            groups.groups, key=lambda v: (v not in ("diverged", "off track"), v == "on track", v)
+        )
+        verdicts = (f"{len(groups.get_group(verdict))} {verdict}" for verdict in order)
+        worst = listing(groups.get_group(order[0]), 3)
+        named = f" {order[0].capitalize()}: {worst}." * (len(order) > 1)
+        return f"Of {len(table):,} runs: {', '.join(verdicts)}.{named}"
     row = next(table.itertuples())
     if row.verdict == "diverged":
         return f"{row.run} has diverged."

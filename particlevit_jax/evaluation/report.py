@@ -104,7 +104,7 @@ def sculpting_figure(sculpting: Mapping[str, Any], background: str) -> Figure:
         for index, (signal, spectrum) in enumerate(spectra.items()):
             colour = _colour(index) if len(spectra) > 1 else "black"
             label = f"{literal(signal).lstrip('_')}, uncut"
-            axes.stairs(spectrum, edges, color=colour, ls=":", label=label)
+            axes.stairs(spectrum, edges, color=colour, ls=":", lw=1.8, label=label)
         axes.set(xlabel=literal(sculpting["title"]), ylabel="Share of the jets")
         figure.legend(loc="outside upper center", ncols=2)
     return figure
