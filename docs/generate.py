@@ -126,7 +126,7 @@ def described(name, value, level):
     for argument in ast.walk(arguments):
         argument.annotation = None
     call = f"{name.rpartition('.')[2]}({ast.unparse(arguments).removeprefix('self').lstrip(', ')})"
-    return f"{'#' * level} {name}\n\n```py\n{call}\n```\n\n{text}".strip()
+    return f"{'#' * level} {name}\n\n```text\n{call}\n```\n\n{text}".strip()
 
 
 def python_calls():
