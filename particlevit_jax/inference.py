@@ -80,7 +80,9 @@ class Tagger:
         self.require_features(jets.features)
         if faults := find_faults(jets := jets.with_features(self.features)):
             row, reason = next(iter(faults.items()))
-            message = f"NaN for {counted(len(faults), 'bad jet')}. Row {row} has {reason}."
+            message = (
+                f"NaN for {counted(len(faults), 'bad jet')}. The first, in row {row}, has {reason}."
+            )
             warnings.warn(message, stacklevel=3)
         return mask_bad_jets(jets, faults)
 

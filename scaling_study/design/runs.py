@@ -72,7 +72,7 @@ class Design:
             best = 0
             if isinstance(fit, fitting.Fit):
                 runs = grid.as_runs(options, fit.runs)
-                best = fit.predictor.loss(runs.params, runs.tokens, runs.variables).argmin()
+                best = int(fit.predictor.loss(runs.params, runs.tokens, runs.variables).argmin())
             elif fit:  # The loss, from the parameters and the data.
                 best = int(np.argmin([fit(grid.params(c.size), grid.data(c)) for c in options]))
             cells.append(options[best])

@@ -61,7 +61,7 @@ def test_the_prior_predicts_the_targets_closely_and_narrowly(by_the_prior):
 
 
 def test_the_manual_quotes_the_result():
-    page = (DOCS / "reference-study.md").read_text().replace("\N{MINUS SIGN}", "-")
+    page = (DOCS / "evidence.md").read_text().replace("\N{MINUS SIGN}", "-")
     for name, target in zip(NAMES, read("result.json")["targets"], strict=True):
         (row,) = (line for line in page.splitlines() if line.startswith(f"| `{name}` |"))
         quoted = "{predicted:.4f} | {low:.3f} to {high:.3f} | {observed:.4f} | {error:+.1%}"
