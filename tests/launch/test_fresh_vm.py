@@ -34,4 +34,4 @@ def test_the_code_gets_to_a_fresh_vm_and_runs_there(tmp_path):
     output = subprocess.check_output(
         [*distributed.THIS_FORETRAIN, *pod, *command], env=environment, text=True
     )
-    assert "fitted to 45 runs" in output and list(home.glob(".foretrain/venv/lib/*/*/gcsfs"))
+    assert "fits 45 runs" in output and list(home.glob(".foretrain/venv/lib/*/*/gcsfs"))
