@@ -13,6 +13,7 @@ from foretrain.io.errors import DivergedError, InputError, PreemptedError, print
 from launch import distributed
 from launch.commands import (
     clusters,
+    collecting,
     decisions,
     fitting,
     forecasting,
@@ -63,6 +64,7 @@ app = typer.Typer(
 for group in (
     study,
     fitting,
+    collecting,
     decisions,
     forecasting,
     watching,

@@ -18,7 +18,7 @@ from etils import epath
 from fitting.tables.columns import SWEPT, USUAL
 from foretrain.io import InputError, paths
 from foretrain.io.errors import listing
-from foretrain.io.numbers import Number, as_number, readings, step_text
+from foretrain.io.numbers import Number, as_number, parse_number, readings, step_text
 from foretrain.io.tables import Table, column_key, read_table
 from foretrain.io.tables.formats import check_size, flatten
 from foretrain.logs import finals
@@ -145,15 +145,16 @@ def _why_unfinished(final: Final | None, settings: Settings, place: epath.Path) 
     ):
         return f"marked {state}"
     planned = max(final.log.planned_end.values(), default=0) if final.log else 0
-    end = planned or _number(_find(settings, _ENDS)[0]) or 0
+    end = planned or _number(*_find(settings, _ENDS)) or 0
     if final.falls_short_of(end):
         return f"its loss stops at step {step_text(final.step)} of {step_text(end)}"
     return ""
 
 
-def _number(value: Any) -> float | None:
-    number = next(iter(readings(str(value)).values()), 0)
-    return number if 0 < number < math.inf else None
+def _number(value: Any, place: str) -> float | None:
+    """None unless it is a positive number. One such as 1,300, with two readings, is refused."""
+    found = {number for number in readings(str(value)).values() if 0 < number < math.inf}
+    return parse_number(str(value), place) if len(found) > 1 else next(iter(found), None)
 
 
 def _find(settings: Settings, names: Any, numeric: bool = False) -> tuple[Any, str]:
@@ -163,8 +164,9 @@ def _find(settings: Settings, names: Any, numeric: bool = False) -> tuple[Any, s
             keys = column_key(key), column_key(re.split(r"[/.]", key)[-1])
             # A lone n or d is a count of something else, or a width.
             is_it = key == name if len(name) == 1 else column_key(name) in keys
-            if is_it and (not numeric or _number(value)):
-                return _number(value) if numeric else value, f"{key!r} in {source}"
+            place = f"{key!r} in {source}"
+            if is_it and (not numeric or _number(value, place)):
+                return _number(value, place) if numeric else value, place
     return None, ""
 
 
@@ -263,9 +265,8 @@ def _from_files(place: epath.Path, root: epath.Path) -> Settings:
 
 def _yaml(content: bytes) -> Any:
     if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.BaseLoader)):
-        content = re.sub(
-            rb"(?<=[\s\[,])\*[\w-]+", b"", content
-        )  # Aliases can multiply without end.
+        # Aliases can multiply without end.
+        content = re.sub(rb"(?<=[\s\[,])\*[\w-]+", b"", content)
     return yaml.load(content, yaml.BaseLoader)
 
 

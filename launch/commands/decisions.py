@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from foretrain.io import terminal
-from launch.commands.fitting import (
+from launch.commands.options import option, with_options
+from launch.commands.run_tables import (
     Json,
     Options,
     Report,
@@ -16,7 +17,6 @@ from launch.commands.fitting import (
     sweep_options,
     table_options,
 )
-from launch.commands.options import option, with_options
 
 if TYPE_CHECKING:
     from fitting import Comparison, Tuning

@@ -1,101 +1,39 @@
 """`fit`, `predict`, `plan` and `backtest`."""
 
 import functools
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from foretrain.io import InputError, terminal
-from foretrain.io.numbers import parse_number
-from launch.commands.options import Encoding, option, with_options
+from launch.commands.options import option, with_options
+from launch.commands.run_tables import (
+    Json,
+    Options,
+    Report,
+    RunsTable,
+    numbers,
+    output_option,
+    print_answer,
+    sweep_options,
+    table_options,
+)
 
 if TYPE_CHECKING:
     from fitting import Fit, Plan
-    from fitting.reports.wording import Summary
 
 app = typer.Typer()
 
-_reading = functools.partial(option, panel="Reading the table")
 _fitting = functools.partial(option, panel="Fitting")
 _limit = functools.partial(option, panel="Constraints")
 _variable = functools.partial(option, panel="Further variables")
-_output = functools.partial(option, panel="Output")
-
-
-def _column(holds: str) -> Any:
-    return _reading(f"The column of {holds}.", "NAME")
-
-
-Options = dict[str, Any]
-Json = Annotated[bool, _output("Print one JSON document.", None, "--json")]
-Report = Annotated[Path | None, _output("Write a page of figures.", "FILE.html")]
 Metric = Annotated[list[str] | None, option("Also predict this column. Repeatable.", "COLUMN")]
 Set = Annotated[
     list[str] | None, _variable("The new run's value. Repeatable.", "NAME=VALUE", "--set")
 ]
-NamePattern = Annotated[
-    str | None, _reading("For a folder: named groups in the runs' names are columns.", "REGEX")
-]
-PerStep = Annotated[str | None, _reading("For a folder of runs that count only steps.", "N")]
 Unique = Annotated[str | None, option("The distinct data, which a longer run repeats.", "U")]
-
-
-def numbers(**texts: str | None) -> dict[str, Any]:
-    """The options that were given, which may be typed like 210M or 40%."""
-    return {
-        name: parse_number(text, f"--{name.replace('_', '-')}")
-        for name, text in texts.items()
-        if text is not None
-    }
-
-
-RunsTable = Annotated[
-    str,
-    typer.Argument(
-        metavar="RUNS",
-        help="A table of params, loss, and tokens or flops: CSV, TSV, Parquet, JSONL or xlsx. "
-        "Or a folder of runs.",
-    ),
-]
-
-
-def table_options(
-    params_column: Annotated[str | None, _column("model sizes")] = None,
-    tokens_column: Annotated[str | None, _column("training tokens, or jets")] = None,
-    flops_column: Annotated[str | None, _column("training compute")] = None,
-    loss_column: Annotated[
-        list[str] | None,
-        _reading("The final losses, error rates or accuracies. 'loss_*' takes a mean.", "NAME"),
-    ] = None,
-    loss_weights: Annotated[
-        list[str] | None, _reading("A weight in that mean. Repeatable.", "NAME=X", "--loss-weight")
-    ] = None,
-    unique_tokens_column: Annotated[str | None, _column("distinct tokens")] = None,
-    name_column: Annotated[str | None, _column("run names")] = None,
-    sheet: Annotated[str | None, _reading("The sheet of a workbook.", "NAME")] = None,
-    where: Annotated[
-        list[str] | None, _reading("Keep rows such as 'width >= 64'. Repeatable.", "TEST")
-    ] = None,
-    best_per_cell: Annotated[
-        bool, _reading("Keep the best run of each size and data.", None, "--best-per-cell")
-    ] = False,
-    flops_factor: Annotated[
-        str | None, _reading("FLOPs per parameter per datum: the table's, or 6.", "K")
-    ] = None,
-    name_pattern: NamePattern = None,
-    tokens_per_step: PerStep = None,
-    encoding: Encoding = "utf-8",
-) -> dict[str, Any]:
-    """The arguments of `read_runs`."""
-    counts = {"flops_factor": flops_factor, "tokens_per_step": tokens_per_step}
-    return (
-        {k: v for k, v in locals().items() if k != "counts"}
-        | {"where": where or ()}
-        | numbers(**counts)
-    )
 
 
 def _variable_options(
@@ -107,14 +45,6 @@ def _variable_options(
     ] = None,
 ) -> dict[str, Any]:
     return {"using": using or (), "mixture": mixture or ()}
-
-
-def sweep_options(
-    lr_column: Annotated[str | None, _column("peak learning rates")] = None,
-    batch_column: Annotated[str | None, _column("batch sizes")] = None,
-) -> dict[str, Any]:
-    """What `read_sweep` adds to those."""
-    return locals()
 
 
 def _fit_options(
@@ -187,26 +117,7 @@ def _fit(
     return fitting.fit(table, **settings)
 
 
-def print_answer(document: dict[str, Any], parts: Iterable["Summary"], as_json: bool) -> None:
-
-    if as_json:
-        terminal.print_json(document)
-        return
-    parts, is_verbose = list(parts), terminal.is_verbose()
-    for index, part in enumerate(p for p in parts if is_verbose or not p.is_aside):
-        terminal.print_text("\n" * bool(index) + part.lead)
-        if part.rows and (is_verbose or not part.lead_suffices):
-            print()
-            terminal.print_table(part.header, part.rows)
-        if part.remarks:
-            terminal.print_text("\n".join(["", *part.remarks]))
-    for message in document["warnings"]:
-        if message != parts[0].lead:
-            terminal.warn(message)
-
-
 def _write_report(result: "Fit", path: Path | None, **contents: Any) -> None:
-
     if path is not None:
         result.write_report(path, **contents)
         terminal.say(f"Wrote {path}.")
@@ -291,7 +202,8 @@ def predict(
     variables: Set = None,
     metric: Metric = None,
     seal: Annotated[
-        str | None, _output("Record it with the time and the table's hash, for watch.", "FILE.json")
+        str | None,
+        output_option("Record it with the time and the table's hash, for watch.", "FILE.json"),
     ] = None,
     as_json: Json = False,
     report: Report = None,
@@ -361,11 +273,11 @@ def plan(
         str, option("The share of that peak reached.", "X", "--utilisation", "--utilization")
     ] = "0.4",
     write_config: Annotated[
-        str | None, _output("Write the plan as a config for train.", "FILE.py")
+        str | None, output_option("Write the plan as a config for train.", "FILE.py")
     ] = None,
     config: Annotated[
         str | None,
-        _output("What that starts from: the table's study, or jets_pretrain.", "CONFIG"),
+        output_option("What that starts from: the table's study, or jets_pretrain.", "CONFIG"),
     ] = None,
     as_json: Json = False,
     report: Report = None,
@@ -386,51 +298,6 @@ def plan(
     if write_config is not None:
         _write_config(chosen, result, config, write_config)
     print_answer(_with_fit(chosen.to_dict(), result), summaries.of_plan(chosen), as_json)
-
-
-@app.command()
-def collect(
-    folder: Annotated[str, typer.Argument(help="It holds a folder for each run.")],
-    out: Annotated[str | None, option("Write the table here.", "FILE.csv")] = None,
-    params_column: Annotated[str | None, option("The key of the model's size.", "KEY")] = None,
-    tokens_column: Annotated[str | None, option("The key of its tokens.", "KEY")] = None,
-    flops_column: Annotated[str | None, option("The key of its compute.", "KEY")] = None,
-    loss_column: Annotated[str | None, option("Which loss, if runs log several.", "KEY")] = None,
-    name_pattern: NamePattern = None,
-    tokens_per_step: PerStep = None,
-    as_json: Json = False,
-) -> None:
-    """Make a table of the finished runs in a folder, from what their trainer left."""
-    keys = {k: v for k, v in locals().items() if k.endswith("_column")}
-    from fitting.tables import collecting
-    from foretrain.io import outputs
-    from foretrain.io.errors import listing
-
-    if out:
-        outputs.check_output(out, outputs.TABLES)
-    table = collecting.collect(
-        folder, **keys, name_pattern=name_pattern, **numbers(tokens_per_step=tokens_per_step)
-    )
-    if out:
-        outputs.write_table(out, table.frame)
-    if as_json:
-        left_out = [{"run": run, "reason": reason} for run, reason in table.left_out]
-        rows = json.loads(table.frame.to_json(orient="records", double_precision=15))
-        terminal.print_json({"runs": rows, "notes": table.notes, "left_out": left_out})
-    else:
-        terminal.print_text(
-            f"Found {len(table):,} finished runs" + f", and wrote {out}" * bool(out) + "."
-        )
-        shown = table.frame.iloc[: 0 if out else None, :8]
-        if len(shown):
-            terminal.print_table(
-                list(shown),
-                ([f"{x:.5g}" if isinstance(x, float) else x for x in row] for row in shown.values),
-            )
-    for note in table.notes:
-        terminal.say(note)
-    if table.left_out:
-        terminal.warn(f"Left out {listing((f'{run} ({why})' for run, why in table.left_out), 8)}.")
 
 
 @_command

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from foretrain.io import terminal
-from launch.commands.fitting import table_options
 from launch.commands.logs import log_options
 from launch.commands.options import Json, option, with_options
+from launch.commands.run_tables import table_options
 
 app = typer.Typer()
 

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from foretrain.io import InputError, paths
 from foretrain.io.errors import listing, suggest
-from foretrain.io.numbers import readings
+from foretrain.io.numbers import parse_number
 from scaling_study.settings import layout_settings
 from scaling_study.trainers.processes import placeholders
 
@@ -102,7 +102,7 @@ def _typed(value: Any) -> Any:
 
 
 def _number(key: str, value: Any, low: float = 1, high: float = 1e30) -> float:
-    number = next(iter(readings(str(value)).values()), math.nan)
+    number = math.nan if value is None else parse_number(str(value), key)
     if not low <= number <= high:
         stated = "missing" if value is None else repr(value)
         raise InputError(f"{key} is {stated}. Give a number from {low:g} to {high:g}.")

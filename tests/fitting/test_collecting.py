@@ -170,3 +170,12 @@ def test_a_sealed_prediction_is_watched_to_its_end_and_cannot_be_changed(
     row["high"] *= 2
     seal.write_text(json.dumps(sealed))
     assert "was edited" in foretrain(*watch).err
+
+
+def test_a_count_that_could_be_read_two_ways_is_refused(tmp_path):
+    mlflow(tmp_path / "a", 2_000_000, 1000)
+    (tmp_path / "a" / "params" / "num_parameters").write_text("2,000,000")
+    assert foretrain.collect(tmp_path).frame["params"].tolist() == [2e6]
+    (tmp_path / "a" / "params" / "num_parameters").write_text("1,300M")
+    with pytest.raises(InputError, match=r"num_parameters.*'1,300M' could be"):
+        foretrain.collect(tmp_path)

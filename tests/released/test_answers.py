@@ -82,7 +82,9 @@ def test_the_answer_is_the_released_one(question, answer):
 @pytest.mark.parametrize("question", CORRECTED)
 def test_a_corrected_answer_agrees_with_the_released_one(question, answer):
     found, released = answer(question), ANSWERS[question]
-    assert fields(released) <= fields(found) | {(key,) for key in found}  # A list may be empty.
+    # `compare` may have nothing to warn of, and an empty list has no field.
+    is_quiet = question.startswith("compare") and found["warnings"] == []
+    assert fields(released) - fields(found) <= ({("warnings",)} if is_quiet else set())
     by_law = found["predictor"].endswith("law")
     same = INDEPENDENT_OF_THE_PRIOR | ({"loss", "params", "tokens"} if by_law else set())
     changed = changes(question, found)

@@ -201,6 +201,7 @@ def test_slurm_gets_an_array_for_each_kind_of_size(ladder, foretrain):
     [
         ({"more": " {widht}"}, "Did you mean width"),
         ({"lines": "budgett = 3"}, "budgett is no key"),
+        ({"lines": 'min_steps = "1,500"'}, "min_steps: '1,500' could be 1.5 or 1500"),
         ({"lines": "seed = ["}, "Write it as TOML"),
         ({"sizes": "[[sizes]]\nparams = 1e6\n[[sizes]]\nwidth = 3"}, "params of size 2 is missing"),
         ({"command": "train {params}"}, "needs {steps}"),
