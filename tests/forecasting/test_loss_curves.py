@@ -208,6 +208,7 @@ def test_watch_follows_a_log_to_its_end(foretrain, tmp_path, monkeypatch):
     threading.Thread(target=finish, daemon=True).start()
     told = foretrain("watch", "log.csv", "--prediction", whole.loss.iloc[-1], "--every", 0.1)
     assert told.status == 0 and "at step 10,000: on track" in told.err and "20,000" in told.out
+    assert '<th>Run</th><th class="text">Verdict</th>' in pages[0]  # Where no screen cuts it off.
     assert "refresh" in pages[0] and "refresh" not in (tmp_path / "watch.html").read_text()
 
 
