@@ -395,7 +395,7 @@ def fit(
     if isinstance(runs, Runs):
         refuse_reading_again(reading)
     else:
-        runs = read_runs(runs, **with_those_of(form, reading))
+        runs = read_runs(runs, **with_law_variables(form, reading))
     check_resampling(count := as_number(resamples, "resamples"), resampling, seed)
     by_law = law is not None or bool(pin)
     if by_law and prior is not None:
@@ -431,7 +431,7 @@ def fit(
     return found
 
 
-def with_those_of(law: Law | None, reading: Mapping[str, Any]) -> dict[str, Any]:
+def with_law_variables(law: Law | None, reading: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `read_runs`, which then also reads the variables that a law takes."""
     using = reading.get("using") or ()
     own = [name for name in (law.variables if law else ()) if name != UNIQUE_TOKENS]

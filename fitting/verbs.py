@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fitting.fits import Fit, fit, with_those_of
+from fitting.fits import Fit, fit, with_law_variables
 from fitting.laws.forms import find_law
 from fitting.plan.planning import Plan
 from fitting.predict.backtests import Backtest
@@ -50,7 +50,7 @@ def plan(runs: Table, **options: Any) -> Plan:
     if isinstance(runs, Runs | Sweep):
         return _fit(runs, settings | options).plan(**goal, **factor)
     settings["law"] = law = settings.get("law") and find_law(settings["law"])
-    table = read_ladder_or_sweep(runs, **factor, **with_those_of(law, options))
+    table = read_ladder_or_sweep(runs, **factor, **with_law_variables(law, options))
     return _fit(table, settings).plan(**goal)
 
 

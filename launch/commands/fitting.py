@@ -98,7 +98,7 @@ def _fit(
 ) -> "Fit":
     """With `swept`, the table may be a sweep."""
     import fitting
-    from fitting.fits import with_those_of
+    from fitting.fits import with_law_variables
     from fitting.laws.forms import find_law
     from fitting.tables.sweeps import Sweep, read_ladder_or_sweep
     from foretrain.io import outputs
@@ -108,7 +108,7 @@ def _fit(
         outputs.check_output(report, outputs.PAGES, [runs, at, law])
     if law is not None:
         settings["law"] = find_law(law)
-        reading = with_those_of(settings["law"], reading)
+        reading = with_law_variables(settings["law"], reading)
     elif not (report or settings["pin"]):  # Then no answer rests on the refits, which need JAX.
         settings.setdefault("resamples", 0)
     read = fitting.read_runs if swept is None else read_ladder_or_sweep
